@@ -1,0 +1,16 @@
+# flyback._core. On Python 3.12 and newer it uses the stable ABI; on older ones nanobind makes a plain module.
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
+
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB_RECURSE binding_sources CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/src/bindings/*.cpp")
+nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
+target_include_directories(_core PRIVATE "${PROJECT_SOURCE_DIR}/src")
+target_link_libraries(_core PRIVATE flyback_compiler flyback_runtime)
+target_precompile_headers(_core PRIVATE <nanobind/nanobind.h> ${flyback_standard_headers})
+
+install(TARGETS _core LIBRARY DESTINATION flyback)

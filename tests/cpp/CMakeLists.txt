@@ -1,0 +1,28 @@
+# Each folder that has a *_test.cpp becomes one program, <folder>_test.
+
+find_package(GTest CONFIG REQUIRED)
+
+flyback_add_precompiled_header(flyback_test_pch <gmock/gmock.h> <gtest/gtest.h>)
+target_link_libraries(flyback_test_pch PRIVATE GTest::gmock)
+
+add_library(flyback_test_environment OBJECT environment.cpp)
+target_include_directories(flyback_test_environment PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
+target_link_libraries(flyback_test_environment PUBLIC flyback_support GTest::gmock GTest::gtest_main)
+target_precompile_headers(flyback_test_environment REUSE_FROM flyback_test_pch)
+
+file(GLOB_RECURSE areas CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *_test.cpp)
+list(TRANSFORM areas REPLACE "/.*" "")
+list(REMOVE_DUPLICATES areas)
+
+foreach(area IN LISTS areas)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${area}/*.cpp")
+  add_executable(${area}_test ${sources})
+  target_link_libraries(${area}_test PRIVATE flyback_test_environment)
+  if(area MATCHES "^(support|toolchain)$")
+    target_link_libraries(${area}_test PRIVATE flyback_${area})
+  else()
+    target_link_libraries(${area}_test PRIVATE flyback_compiler flyback_runtime)
+  endif()
+  target_precompile_headers(${area}_test REUSE_FROM flyback_test_pch)
+  add_test(NAME ${area} COMMAND ${area}_test)
+endforeach()
