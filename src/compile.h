@@ -1,0 +1,54 @@
+// The whole route from an ATen graph to a plan.
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "ops/aten.h"
+#include "ops/lower.h"
+#include "plan/plan.h"
+#include "support/error.h"
+
+namespace flyback {
+
+struct CompileOptions {
+  Target target;
+  bool retarget_to_gpu = false;  // treat the graph's CPU tensors as the GPU's; such a plan can be read but not run
+  bool refuse_fallbacks = false;
+};
+
+// Thrown under refuse_fallbacks, before anything is built. The message lists each op with its reason.
+struct FallbackError : InputError {
+  using InputError::InputError;
+};
+
+struct KernelReport {
+  int kernel = -1;         // in Plan::kernels
+  std::vector<int> nodes;  // the ATen nodes that this launch computes
+  std::string schedule;
+  std::vector<std::string> refusals;  // why it was not fused with a kernel whose result it reads
+};
+
+struct LibraryCallReport {
+  int node = -1;
+  std::string library;  // "cuBLASLt", "PyTorch"
+};
+
+struct Compiled {
+  Plan plan;
+  std::vector<std::string> sources;   // for each of Plan::kernels
+  std::vector<KernelReport> launches;  // in the order that they run
+  std::vector<LibraryCallReport> library_calls;
+  std::vector<Fallback> fallbacks;
+  std::vector<std::pair<std::string, double>> timings;  // seconds for each pass; "build" is the toolchain's
+  int kernels_built = 0;
+  int cache_hits = 0;
+};
+
+// What holds of the inputs that the graph was traced with.
+Facts traced_facts(const AtenGraph& aten);
+
+Compiled compile(const AtenGraph& aten, const Facts& facts, const CompileOptions& options);
+
+}  // namespace flyback

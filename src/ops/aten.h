@@ -1,0 +1,66 @@
+// An ATen graph as PyTorch hands it over, with the sizes, strides and aliasing that PyTorch has worked out.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "plan/plan.h"
+
+namespace flyback {
+
+struct AtenValue {
+  enum class Kind : std::uint8_t { None, Tensor, Integer, Object };
+  Kind kind = Kind::None;
+
+  DType dtype = DType::Other;
+  Device device = Device::Other;
+  Layout layout;     // the offset counts from the start of the storage
+  int storage = -1;  // equal for tensors that share memory
+
+  Expr integer;
+};
+
+struct ValueRef {
+  int value = -1;
+};
+
+// A constant that only the host understands: a device, a memory format, a sub-graph, a complex number.
+struct OpaqueArgument {};
+
+// A symbolic integer is an Expr; tensors and run-time objects are ValueRefs. These two are the dynamic arguments, and a
+// host call's operands are a node's dynamic arguments in order, depth first.
+struct Argument {
+  using List = std::vector<Argument>;
+  std::variant<std::monostate, bool, std::int64_t, double, std::string, DType, Expr, ValueRef, List, OpaqueArgument>
+      value;
+};
+
+struct NamedArgument {
+  std::string name;  // from the schema; empty for an op that has none
+  Argument argument;
+};
+
+struct AtenNode {
+  std::string op;                        // "aten.add.Tensor", "prims.fma.default", "higher_order.cond"
+  std::vector<NamedArgument> arguments;  // in the schema's order, with its defaults filled in
+  std::vector<int> results;              // values, flattened
+  bool mutates = false;                  // the schema writes to an argument
+};
+
+// A host call's callee is its node's position. Integer arithmetic and getitem have no nodes: they are already folded
+// into Exprs and ValueRefs.
+struct AtenGraph {
+  int symbol_count = 0;
+  std::vector<AtenValue> values;
+  std::vector<int> inputs;  // values: the placeholders, then the graph's tensor constants
+  std::vector<AtenNode> nodes;
+  std::vector<Argument> outputs;  // None, integers, Exprs and ValueRefs
+
+  // PyTorch's settings when the graph was traced.
+  bool allow_tf32 = false;
+  bool deterministic = false;
+};
+
+}  // namespace flyback

@@ -1,0 +1,42 @@
+// Element types.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace flyback {
+
+// Other stands for any type that only host calls handle: complex, float8, quantised.
+enum class DType : std::uint8_t { Bool, UInt8, Int8, Int16, Int32, Int64, Float16, BFloat16, Float32, Float64, Other };
+
+struct DTypeInfo {
+  std::string_view name;
+  int bytes;
+  DType computed_as;  // the type that holds a value inside a kernel
+};
+
+inline constexpr std::array<DTypeInfo, 11> kDTypes{{
+    {"bool", 1, DType::Bool},
+    {"u8", 1, DType::Int32},
+    {"i8", 1, DType::Int32},
+    {"i16", 2, DType::Int32},
+    {"i32", 4, DType::Int32},
+    {"i64", 8, DType::Int64},
+    {"f16", 2, DType::Float32},
+    {"bf16", 2, DType::Float32},
+    {"f32", 4, DType::Float32},
+    {"f64", 8, DType::Float64},
+    {"other", 0, DType::Other},
+}};
+
+constexpr const DTypeInfo& info(DType dtype) { return kDTypes[static_cast<std::size_t>(dtype)]; }
+constexpr int bytes_of(DType dtype) { return info(dtype).bytes; }
+constexpr DType compute_type(DType dtype) { return info(dtype).computed_as; }
+constexpr bool is_half(DType dtype) { return dtype == DType::Float16 || dtype == DType::BFloat16; }
+constexpr bool is_float(DType dtype) { return dtype >= DType::Float16 && dtype <= DType::Float64; }
+constexpr bool is_integer(DType dtype) { return dtype >= DType::UInt8 && dtype <= DType::Int64; }
+inline std::string to_string(DType dtype) { return std::string(info(dtype).name); }
+
+}  // namespace flyback

@@ -1,0 +1,58 @@
+// What a kernel assumes of its arguments. Its signature, the packing of its launch and its guards all come from this
+// one value, so they cannot disagree.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <vector>
+
+#include "plan/dtype.h"
+
+namespace flyback {
+
+struct Assumptions {
+  bool multiple_of_16 = false;  // of a pointer: its address in bytes
+  bool equal_to_1 = false;
+  bool fits_32_bits = false;
+
+  // All that holds of a value.
+  static constexpr Assumptions of(std::int64_t value) {
+    return {value % 16 == 0, value == 1,
+            value >= std::numeric_limits<std::int32_t>::min() && value <= std::numeric_limits<std::int32_t>::max()};
+  }
+  // What both hold.
+  friend constexpr Assumptions operator&(Assumptions a, Assumptions b) {
+    return {a.multiple_of_16 && b.multiple_of_16, a.equal_to_1 && b.equal_to_1, a.fits_32_bits && b.fits_32_bits};
+  }
+  [[nodiscard]] constexpr bool hold_for(std::int64_t value) const { return (*this & of(value)) == *this; }
+  friend constexpr bool operator==(Assumptions, Assumptions) = default;
+};
+
+struct Parameter {
+  enum class Kind : std::uint8_t {
+    Pointer,
+    Size,
+    Scalar,  // the one element of a CPU tensor, which a GPU kernel takes by value
+    Reach,   // a bound on every index that the kernel computes: guarded, never passed
+  };
+  Kind kind = Kind::Pointer;
+  DType dtype = DType::Int64;  // the element of a Pointer or Scalar
+  bool written = false;
+  Assumptions assumed;
+
+  // The bytes that the argument takes in a launch. 0 means that it is left out of the signature and the launch.
+  [[nodiscard]] constexpr int passed_bytes() const {
+    switch (kind) {
+      case Kind::Pointer: return 8;
+      case Kind::Scalar: return bytes_of(dtype);
+      case Kind::Size: return assumed.equal_to_1 ? 0 : assumed.fits_32_bits ? 4 : 8;
+      case Kind::Reach: return 0;
+    }
+    return 0;
+  }
+  friend constexpr bool operator==(const Parameter&, const Parameter&) = default;
+};
+
+using Specialisation = std::vector<Parameter>;
+
+}  // namespace flyback

@@ -1,0 +1,47 @@
+// How a kernel's accesses move through memory, which both back ends choose their loops by.
+#pragma once
+
+#include <optional>
+
+#include "ir/dependence.h"
+#include "ir/loop.h"
+
+namespace flyback {
+
+// How far `index` moves for a step along `axis`: nothing if the axis stands under a division, a bound or a product.
+std::optional<Expr> stride_along(const Expr& index, int axis);
+
+struct AccessPattern {
+  // The axis to lay vector lanes along: the last reduced axis (a row reduction or a scan) or the last other one
+  // (pointwise, or a column reduction). -1 with no axes.
+  int vector_axis = -1;
+  // With no reduced axes: another axis, along which some large access is contiguous though it is not along the first.
+  int transposed_axis = -1;
+};
+
+AccessPattern access_pattern(const Kernel& kernel);
+
+// How an index behaves across `lanes` neighbours along an axis, the first of which is at a multiple of `lanes`.
+enum class LaneUse : std::uint8_t { Uniform, Contiguous, Scattered };
+
+class Lanes {
+ public:
+  Lanes(const Kernel& kernel, int axis, int lanes);
+
+  [[nodiscard]] LaneUse use(const Expr& index) const;
+  [[nodiscard]] bool is_uniform(int instr) const { return uniform_[static_cast<std::size_t>(instr)]; }
+  [[nodiscard]] bool is_uniform(const std::vector<Expr>& guard) const;
+  // Whether the first lane's index is always a multiple of `elements`.
+  [[nodiscard]] bool starts_at_multiple(const Expr& index, int elements) const;
+
+ private:
+  [[nodiscard]] Expr spread(const Expr& index) const;
+  [[nodiscard]] bool varies(const Expr& spread_index) const;
+
+  int axis_;
+  int lanes_;
+  Expr extent_;
+  std::vector<bool> uniform_;
+};
+
+}  // namespace flyback
