@@ -1,0 +1,184 @@
+"""The order of a measurement: which processes a workload gets, what may overlap, and what runs alone."""
+
+import dataclasses
+import itertools
+import os
+import shutil
+import statistics
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import workers
+from probes import Figures
+from workers import Failure, Worker
+
+_STEADY_TIMEOUT_SHARE = 0.2  # of the time that a compile may take, for requests that compile nothing
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    backends: list[str]
+    jobs: int
+    rounds: int
+    compiles: int
+    timeout: float
+    profile: bool
+    verbose: bool
+
+
+@dataclass
+class _Entry:
+    """One backend on one workload."""
+
+    name: str
+    backend: str
+    worker: Worker
+    figures: Figures = field(default_factory=dict)
+
+
+Outcome = tuple[str, dict[str, Figures]]  # a workload's name, and its figures by backend
+
+
+def _outcome(name: str, entries: list[_Entry]) -> Outcome:
+    return name, {entry.backend: entry.figures for entry in entries if entry.name == name}
+
+
+class Contest:
+    """Workers are forked from this process, so it must never use CUDA, OpenMP or a compiler."""
+
+    def __init__(self, settings: Settings, scratch: Path) -> None:
+        self._settings = settings
+        self._scratch = scratch
+        self._serials = itertools.count()
+        self._workers: list[Worker] = []
+        # That module fixes the folder of Inductor's CPU headers on import, and forked workers would share it.
+        header_folder_fixed = settings.device == "cpu" and "torch._inductor.codecache" in sys.modules
+        self._start_method = "spawn" if header_folder_fixed else "fork"
+
+    def describe(self) -> Figures:
+        """The machine and its copy rate. Falls back on spawning, should an import have made forks useless."""
+        for method in dict.fromkeys([self._start_method, "spawn"]):
+            self._start_method = method
+            entry = _Entry("", "", self._start())
+            self._ask([entry], "describe", builds=True)
+            self.close()
+            if "error" not in entry.figures:
+                return entry.figures | {"start_method": self._start_method}
+        raise SystemExit(f"cannot measure on {self._settings.device}: {entry.figures['error']}")
+
+    def run_kernels(self, names: list[str]) -> Iterator[Outcome]:
+        """All backends share a process and its inputs. A second process, on the same caches, is profiled."""
+        timed: Worker | None = None
+        profiled: Worker | None = None
+        caches = self._scratch / "kernels"
+        for name in names:
+            timed = timed if timed and not timed.lost else self._start(caches)
+            backends = self._settings.backends + (["nothing"] if name == "tiny_call" else [])
+            entries = [_Entry(name, backend, timed) for backend in backends]
+            self._ask(entries, "load", builds=True)
+            self._ask(entries, "compile", builds=True)
+            self._measure(entries)
+            if self._settings.device == "cuda":
+                profiled = profiled if profiled and not profiled.lost else self._start(caches)
+                self._profile([dataclasses.replace(e, worker=profiled) for e in entries if e.backend != "nothing"])
+            for entry in entries:
+                entry.figures.pop("first_s", None)  # not from a fresh process
+            yield _outcome(name, entries)
+        self.close()
+
+    def run_models(self, names: list[str]) -> Iterator[Outcome]:
+        """Each compile gets a fresh process. Models go in waves, as many as the cores can build at once."""
+        size = max(self._settings.jobs, len(os.sched_getaffinity(0)) // 3 if self._settings.device == "cuda" else 1)
+        for start in range(0, len(names), size):
+            wave = names[start : start + size]
+            entries = self._compile_repeatedly(wave)
+            timed = [entry for entry in entries if entry.backend in self._settings.backends]
+            for name in wave:
+                self._measure([entry for entry in timed if entry.name == name])
+                yield _outcome(name, entries)
+            if self._settings.device == "cuda":
+                self._ask(timed, "start_profiler", jobs=len(timed), builds=True, vital=False)
+                for name in wave:
+                    self._profile([entry for entry in timed if entry.name == name])
+                    yield _outcome(name, entries)
+            self.close()
+
+    def close(self) -> None:
+        """Ends every worker and removes its caches."""
+        for worker in self._workers:
+            worker.kill()
+        for worker in self._workers:
+            worker.close()
+            shutil.rmtree(worker.caches, ignore_errors=True)
+        self._workers.clear()
+
+    def _start(self, caches: Path | None = None) -> Worker:
+        own = self._scratch / str(next(self._serials))
+        log = None if self._settings.verbose else own.with_suffix(".log")
+        self._workers.append(Worker(self._start_method, self._settings.device, caches or own, log))
+        return self._workers[-1]
+
+    def _compile_repeatedly(self, names: list[str]) -> list[_Entry]:
+        runs = []
+        for _ in range(self._settings.compiles):
+            self.close()
+            runs.append(self._compile_afresh(names))
+        for repeats in zip(*runs, strict=True):
+            times = [entry.figures.pop("first_s") for entry in repeats if "first_s" in entry.figures]
+            last = repeats[-1]
+            if times and last.backend != "eager":
+                last.figures |= {"first_s": statistics.median(times), "first_s_runs": times}
+            last.figures |= next((entry.figures for entry in repeats if "error" in entry.figures), {})
+        return runs[-1]
+
+    def _compile_afresh(self, names: list[str]) -> list[_Entry]:
+        backends = self._settings.backends
+        if backends != ["eager"]:
+            backends = list(dict.fromkeys(["aot_eager", *backends]))
+        entries = []
+        for name in names:
+            shared = self._start()  # eager compiles nothing, so it needs no process of its own
+            entries += [_Entry(name, b, shared if b in ("eager", "aot_eager") else self._start()) for b in backends]
+        self._ask(entries, "load", jobs=len(entries), builds=True)
+        for backend in backends:  # one at a time, so that no backend's compilers slow another's
+            self._ask([e for e in entries if e.backend == backend], "compile", jobs=self._settings.jobs, builds=True)
+        return entries
+
+    def _measure(self, entries: list[_Entry]) -> None:
+        self._ask(entries, "calibrate")
+        rounds_us: dict[str, list[float]] = {entry.backend: [] for entry in entries}
+        for order in itertools.islice(itertools.cycle(itertools.permutations(entries)), self._settings.rounds):
+            self._ask(list(order), "time_round")
+            for entry in entries:
+                if "us" in entry.figures:
+                    rounds_us[entry.backend].append(entry.figures.pop("us"))
+        for entry in entries:
+            if "error" not in entry.figures:
+                low, median, high = (round(us, 3) for us in statistics.quantiles(rounds_us[entry.backend], n=4))
+                entry.figures |= {"us": median, "us_quartiles": [low, high]}
+        self._ask([entry for entry in entries if entry.backend == "flyback"], "count", vital=False)
+        self._ask(entries, "memory", vital=False)
+
+    def _profile(self, entries: list[_Entry]) -> None:
+        self._ask(entries, "profile", builds=True, vital=False)
+        if not self._settings.profile:
+            for entry in entries:
+                entry.figures.pop("top_kernels", None)
+
+    def _ask(
+        self, entries: list[_Entry], command: str, jobs: int = 1, builds: bool = False, vital: bool = True
+    ) -> None:
+        """Adds the replies to the entries' figures. An entry that fails a vital request is asked nothing more."""
+        entries = [entry for entry in entries if "error" not in entry.figures]
+        timeout = self._settings.timeout * (1 if builds else _STEADY_TIMEOUT_SHARE)
+        requests = [(entry.worker, (command, entry.name, entry.backend)) for entry in entries]
+        for entry, reply in zip(entries, workers.ask(requests, jobs, timeout, with_children=builds), strict=True):
+            if isinstance(reply, Failure):
+                key = "error" if vital else "warning"
+                entry.figures.setdefault(key, f"{command}: {reply.summary}")
+                entry.figures.setdefault(f"{key}_detail", reply.detail)
+            else:
+                entry.figures |= reply

@@ -1,0 +1,92 @@
+"""Writes the tables in docs/performance.md, and its chart, from bench/results/*.json."""
+
+import argparse
+import json
+from pathlib import Path
+
+import chart
+import results
+import tables
+import targets
+import workloads
+from results import Graphs, Rows
+
+_BENCH = Path(__file__).resolve().parent
+_BEGIN, _END = "<!-- begin results: written by bench/report.py -->", "<!-- end results -->"
+_TITLES = {"cuda": "GPU", "cpu": "CPU"}
+
+
+def _load(folder: Path) -> tuple[dict[str, Rows], dict[str, Graphs]]:
+    """Rows and scaling figures by device. Of two files with the same row, the later name wins."""
+    rows: dict[str, Rows] = {}
+    graphs: dict[str, Graphs] = {}
+    for path in sorted(folder.glob("*.json")):
+        content = json.loads(path.read_text())
+        kind, into = ("graphs", graphs) if "graphs" in content else ("rows", rows)
+        into.setdefault(content["device"], {}).update(content[kind])
+    order = workloads.models(1) + workloads.models(16) + workloads.KERNELS + workloads.SWEEP
+    ordered = {d: {name: rows[d][name] for name in order if name in rows[d]} | rows[d] for d in _TITLES if d in rows}
+    return ordered, graphs
+
+
+def _machines(rows: Rows) -> str:
+    names: dict[str, list[str]] = {}
+    for name, row in rows.items():
+        names.setdefault(f"{row['date']} on {tables.machine(row)}", []).append(name)
+    if len(names) == 1:
+        return f"Measured {next(iter(names))}."
+    return "\n".join(f"- Measured {machine}: {', '.join(measured)}." for machine, measured in names.items())
+
+
+def _overheads(rows: Rows) -> str:
+    if "tiny_call" not in rows:
+        return ""
+    excess = {backend: results.overhead_us(rows["tiny_call"], backend) for backend in ("inductor", "flyback")}
+    return tables.markdown([{"backend": backend, "µs": tables.show(us)} for backend, us in excess.items()])
+
+
+def _device_section(device: str, rows: Rows) -> list[str]:
+    blocks = [f"## {_TITLES[device]}", _machines(rows), tables.markdown(targets.on_device(device, rows))]
+    for title, text in [
+        ("Failures", "\n".join(f"- {p}" for name, row in rows.items() for p in tables.problems(name, row))),
+        ("Compile time", tables.compile_time(rows)),
+        ("Time per call", tables.speed(rows)),
+        ("`tiny_call` above a backend that does nothing", _overheads(rows)),
+        ("Summed kernel time (launches)", tables.gpu_work(rows)),
+        ("Least bytes moved over time", tables.bandwidth(rows)),
+        ("What flyback runs in a call", tables.flyback_counts(rows)),
+        ("Peak memory (the part above weights and inputs)", tables.memory(rows)),
+    ]:
+        if text:
+            blocks += [f"### {title}", text]
+    return blocks
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--results", type=Path, default=_BENCH / "results", metavar="FOLDER")
+    parser.add_argument("--page", type=Path, default=_BENCH.parent / "docs" / "performance.md", metavar="FILE")
+    given = parser.parse_args()
+    rows, graphs = _load(given.results)
+    if not rows and not graphs:
+        raise SystemExit(f"no results in {given.results}: run bench/run.py with --json first")
+    head, _, rest = given.page.read_text(encoding="utf-8").partition(_BEGIN)
+    _, found, tail = rest.partition(_END)
+    if not found:
+        raise SystemExit(f"{given.page} must hold {_BEGIN} and then {_END}")
+
+    blocks = []
+    if rows:
+        picture = given.page.with_suffix(".svg")
+        chart.draw({_TITLES[device]: measured for device, measured in rows.items()}, picture)
+        blocks.append(f"![flyback's speed and compile time beside Inductor's]({picture.name})")
+    for device, measured in rows.items():
+        blocks += _device_section(device, measured)
+    for device, timed in graphs.items():
+        blocks.append(f"## Growth of compile time, {_TITLES[device]} target")
+        blocks += [tables.markdown(targets.on_scaling(timed)), tables.scaling(timed)]
+    given.page.write_text(head + "\n\n".join([_BEGIN, *blocks, _END]) + tail, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

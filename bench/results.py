@@ -1,0 +1,81 @@
+"""The results file, {"device": ..., "rows": {workload: row}}, and the figures derived from a row."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+Row = dict[str, Any]
+Rows = dict[str, Row]
+Graphs = dict[str, list[dict[str, Any]]]  # from scaling.py: for each shape of graph, the small and the large one
+
+
+def read(path: Path, device: str) -> Rows:
+    if not path.exists():
+        return {}
+    try:
+        content = json.loads(path.read_text())
+        found, rows = content["device"], dict(content["rows"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise SystemExit(f"{path} is not a results file: {error!r}") from error
+    if found != device:
+        raise SystemExit(f"{path} holds results for {found}, not {device}")
+    return rows
+
+
+def merge(path: Path, device: str, rows: Rows) -> None:
+    """Replaces these rows and keeps the others. The file is whole at every moment."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(path.name + ".part")
+    draft.write_text(json.dumps({"device": device, "rows": read(path, device) | rows}, indent=1) + "\n")
+    draft.replace(path)
+
+
+def figure(row: Row, backend: str, key: str) -> float | None:
+    value: float | None = row["backends"].get(backend, {}).get(key)
+    return value
+
+
+def ratio(top: float | None, bottom: float | None) -> float | None:
+    return None if top is None or bottom is None or bottom <= 0 else top / bottom
+
+
+def _excess(row: Row, backend: str, baseline: str, key: str) -> float | None:
+    whole, base = figure(row, backend, key), figure(row, baseline, key)
+    return None if whole is None or base is None else whole - base
+
+
+def speedup(row: Row, over: str = "inductor") -> float | None:
+    return ratio(figure(row, over, "us"), figure(row, "flyback", "us"))
+
+
+def share(row: Row, key: str) -> float | None:
+    """flyback's figure over Inductor's."""
+    return ratio(figure(row, "flyback", key), figure(row, "inductor", key))
+
+
+def share_above(row: Row) -> float | None:
+    """Of the memory above weights and inputs. A share of next to nothing would mean nothing."""
+    return share(row, "peak_above_bytes") if (figure(row, "inductor", "peak_above_bytes") or 0) >= 2**17 else None
+
+
+def compile_seconds(row: Row, backend: str) -> float | None:
+    """Negative where the backend's first call is quicker than aot_eager's."""
+    return _excess(row, backend, "aot_eager", "first_s")
+
+
+def compile_share(row: Row) -> float | None:
+    return ratio(compile_seconds(row, "flyback"), compile_seconds(row, "inductor"))
+
+
+def overhead_us(row: Row, backend: str) -> float | None:
+    return _excess(row, backend, "nothing", "us")
+
+
+def bytes_per_second(row: Row, backend: str) -> float | None:
+    per_us = ratio(figure(row, backend, "least_bytes"), figure(row, backend, "us"))
+    return None if per_us is None else per_us * 1e6
+
+
+def growth(sizes: list[dict[str, Any]], key: str) -> float | None:
+    """The large graph's time over the small one's."""
+    return ratio(sizes[1][key], sizes[0][key])
