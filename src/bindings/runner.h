@@ -17,8 +17,8 @@ class Runner {
   // Called with the GIL held, which it may release.
   using Specialise = std::function<std::shared_ptr<const Plan>(const Facts&)>;
 
-  // `cuda_device` is the ordinal of the plans' GPU, or -1. `constants` follow the inputs of every call. `first` was made
-  // for `facts`.
+  // `cuda_device` is the ordinal of the plans' GPU, or -1. `constants` follow the inputs of every call. `first` was
+  // made for `facts`.
   //
   // `callee_of(callee)` returns (function, args, kwargs) for a host call. A Slot(index) among them, however deep in
   // lists, tuples and dicts, stands for that operand. The function's result is flattened depth first through lists,

@@ -1,0 +1,67 @@
+// The CUDA driver's functions, with the few types and constants that they need. The values are those of cuda.h.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace flyback {
+
+struct CudaDriver {
+  using Result = int;
+  using DeviceId = int;
+  using Context = struct OpaqueContext*;
+  using Module = struct OpaqueModule*;
+  using Function = struct OpaqueFunction*;
+
+  static constexpr Result kSuccess = 0;
+  static constexpr Result kOutOfMemory = 2;
+  static constexpr Result kNotInitialized = 3;
+  static constexpr Result kStubLibrary = 34;
+  static constexpr Result kNoDevice = 100;
+  static constexpr Result kInvalidImage = 200;
+  static constexpr Result kNoBinaryForGpu = 209;
+  static constexpr Result kAssert = 710;
+  static constexpr Result kLaunchFailed = 719;
+  static constexpr Result kSystemDriverMismatch = 803;
+
+  static constexpr int kMultiprocessorCount = 16;
+  static constexpr int kComputeCapabilityMajor = 75;
+  static constexpr int kComputeCapabilityMinor = 76;
+
+  static constexpr int kCaptureModeRelaxed = 2;
+
+  Result (*init)(unsigned flags) = nullptr;
+  Result (*get_version)(int* version) = nullptr;
+  Result (*get_error_string)(Result result, const char** text) = nullptr;
+  Result (*get_device_count)(int* count) = nullptr;
+  Result (*get_device)(DeviceId* device, int ordinal) = nullptr;
+  Result (*get_device_name)(char* name, int length, DeviceId device) = nullptr;
+  Result (*get_device_attribute)(int* value, int attribute, DeviceId device) = nullptr;
+  Result (*retain_primary_context)(Context* context, DeviceId device) = nullptr;
+  Result (*get_current_context)(Context* context) = nullptr;
+  Result (*set_current_context)(Context context) = nullptr;
+  Result (*exchange_capture_mode)(int* mode) = nullptr;
+  Result (*load_module)(Module* module, const void* image) = nullptr;
+  Result (*get_function)(Function* function, Module module, const char* name) = nullptr;
+  Result (*launch_kernel)(Function function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                          unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream, void** arguments,
+                          void** extra) = nullptr;
+
+  // Throws a ToolchainError of the form "cannot <action>: <cause>. <cure>".
+  void check(Result result, std::string_view action) const {
+    if (result != kSuccess) [[unlikely]]
+      fail(result, action);
+  }
+  [[noreturn]] void fail(Result result, std::string_view action) const;
+
+  // The newest CUDA release that the driver supports, as "13.0".
+  [[nodiscard]] std::string version() const;
+};
+
+// The driver, opened and initialised. One that is missing, too old or broken is a ToolchainError.
+const CudaDriver& cuda_driver();
+
+// For tests: makes cuda_driver() use `driver`, or the system's again if it is null. See also Gpu::forget_all().
+void replace_cuda_driver(const CudaDriver* driver);
+
+}  // namespace flyback

@@ -1,0 +1,365 @@
+#include "runtime/executor.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <optional>
+#include <utility>
+
+#include "runtime/counters.h"
+#include "runtime/cpu/launch.h"
+#include "runtime/cuda/matmul.h"
+#include "runtime/program.h"
+#include "support/error.h"
+
+namespace flyback {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "a narrow argument is read from the start of its word");
+
+struct HeldBuffer {
+  HostValue owner = nullptr;
+  std::byte* data = nullptr;
+  bool needs_view = false;  // `owner` has the layout of a buffer that had the memory before
+};
+
+bool is_empty(Dims sizes) { return std::ranges::find(sizes, 0) != sizes.end(); }
+
+}  // namespace
+
+// All the memory that one run needs. It is kept for the next, so a steady loop allocates none.
+struct Executor::Frame {
+  explicit Frame(const Program& program)
+      : sizes(program.sizes),
+        buffers(program.plan->buffers.size()),
+        readings(std::max(program.plan->inputs.size(), program.most_results)),
+        operands(program.most_operands),
+        results(program.most_results),
+        words(program.most_arguments),
+        matmuls(program.gpu_matmuls) {
+    for (std::uint64_t& word : words) arguments.push_back(&word);
+    temporaries.reserve(program.most_operands + 4);
+  }
+
+  SizeValues sizes;
+  std::vector<HeldBuffer> buffers;
+  std::vector<Reading> readings;
+  std::vector<HostValue> operands;
+  std::vector<HostValue> results;
+  std::vector<HostValue> temporaries;  // owned until the end of the step
+  std::vector<std::uint64_t> words;    // a launch's arguments
+  std::vector<void*> arguments;        // the address of each word
+  MatMulCache matmuls;
+};
+
+class Executor::Run {
+ public:
+  Run(const Executor& executor, Host& host)
+      : executor_(executor), program_(*executor.program_), host_(host), frame_(executor.take_frame()) {}
+  Run(const Run&) = delete;
+  Run& operator=(const Run&) = delete;
+
+  ~Run() {
+    add_run_counts(counts_);
+    executor_.return_frame(std::move(frame_));
+  }
+
+  bool execute(std::span<HostValue> inputs, std::span<HostValue> outputs, Facts* observed) {
+    if (inputs.size() != program_.plan->inputs.size()) {
+      throw InputError(concat("expected ", program_.plan->inputs.size(), " inputs, but got ", inputs.size()));
+    }
+    FLYBACK_ASSERT(outputs.size() == program_.outputs.size(), "the plan has ", program_.outputs.size(), " outputs");
+    program_.inputs->read(host_, inputs, frame_->readings, frame_->sizes);
+    if (!guards_hold()) {
+      if (observed != nullptr) *observed = observe();
+      return false;
+    }
+    admit(*program_.inputs, inputs);
+    for (const ReadyStep& step : program_.steps) std::visit([this](const auto& kind) { perform(kind); }, step);
+    make_outputs(outputs);
+    for (const int buffer : program_.unreleased) release(frame_->buffers[buffer].owner);
+    return true;
+  }
+
+  void abandon(std::span<HostValue> inputs, std::span<HostValue> outputs) noexcept {
+    release_temporaries();
+    for (const std::span<HostValue> values : {inputs, outputs, std::span(frame_->results)}) {
+      for (HostValue& value : values) release(value);
+    }
+    for (HeldBuffer& buffer : frame_->buffers) release(buffer.owner);
+  }
+
+ private:
+  [[nodiscard]] std::int64_t size(SizeSlot slot) const { return frame_->sizes[slot]; }
+  [[nodiscard]] Dims sizes(const LayoutSlots& layout) const { return frame_->sizes.sizes(layout); }
+  [[nodiscard]] Dims strides(const LayoutSlots& layout) const { return frame_->sizes.strides(layout); }
+
+  // Values that enter the plan.
+
+  [[nodiscard]] bool guards_hold() const {
+    const std::span<const Intake::Entry> entries = program_.inputs->entries();
+    for (std::size_t index = 0; index < entries.size(); ++index) {
+      const Reading& reading = frame_->readings[index];
+      if (entries[index].demands.aligned && !reading.has_other_strides && !is_aligned(reading.tensor.data))
+        return false;
+    }
+    return std::ranges::all_of(program_.size_guards,
+                               [this](const SizeGuard& guard) { return guard.assumed.hold_for(size(guard.value)); });
+  }
+
+  [[nodiscard]] Facts observe() const {
+    Facts facts = program_.inputs->facts(frame_->readings, frame_->sizes);
+    facts.small_indices = std::ranges::none_of(program_.size_guards, [this](const SizeGuard& guard) {
+      return guard.assumed.fits_32_bits && !Assumptions::of(size(guard.value)).fits_32_bits;
+    });
+    return facts;
+  }
+
+  // Moves values that have been read into their buffers.
+  void admit(const Intake& intake, std::span<HostValue> values) {
+    for (std::size_t index = 0; index < values.size(); ++index) {
+      const Intake::Entry& entry = intake.entries()[index];
+      const Reading& reading = frame_->readings[index];
+      if (entry.kind == Binding::Kind::Object) {
+        frame_->buffers[entry.buffer] = {std::exchange(values[index], nullptr)};
+      } else if (entry.kind == Binding::Kind::Tensor) {
+        HeldBuffer& buffer = frame_->buffers[entry.buffer];
+        buffer = {std::exchange(values[index], nullptr), reading.tensor.data};
+        if (reading.has_other_strides || (entry.demands.aligned && !is_aligned(buffer.data))) {
+          replace_with_copy(buffer, reading.tensor, strides(entry.layout));
+        }
+      } else {
+        release(values[index]);
+      }
+    }
+  }
+
+  void replace_with_copy(HeldBuffer& buffer, const TensorInfo& tensor, Dims new_strides) {
+    // Along a stride of 0 there is room for one element, and the others are equal to it.
+    std::vector<std::int64_t> stored(tensor.sizes.begin(), tensor.sizes.end());
+    for (std::size_t dim = 0; dim < stored.size(); ++dim) {
+      if (new_strides[dim] == 0) stored[dim] = std::min<std::int64_t>(stored[dim], 1);
+    }
+    HostValue copy = nullptr;
+    if (std::ranges::equal(stored, tensor.sizes)) {
+      copy = host_.copy(buffer.owner, new_strides);
+    } else {
+      HostValue part = temporary(host_.view(buffer.owner, stored, tensor.strides, 0));
+      copy = host_.view(temporary(host_.copy(part, new_strides)), tensor.sizes, new_strides, 0);
+    }
+    host_.release(std::exchange(buffer.owner, copy));
+    release_temporaries();
+    TensorInfo copied;
+    const bool is_readable = host_.read_tensor(copy, copied);
+    FLYBACK_ASSERT(is_readable, "the host's copy of a tensor is a ", host_.type_name(copy));
+    buffer.data = copied.data;
+  }
+
+  // Memory.
+
+  void perform(const AllocateTensor& step) {
+    const Allocation made = host_.allocate(step.dtype, step.device, sizes(step.layout), strides(step.layout));
+    frame_->buffers[step.buffer] = {made.owner, made.data};
+  }
+
+  void perform(const AllocateBytes& step) {
+    const Allocation made =
+        size(step.elements) == 0 ? Allocation() : host_.allocate_bytes(step.device, size(step.bytes));
+    frame_->buffers[step.buffer] = {made.owner, made.data};
+  }
+
+  void perform(const ReuseMemory& step) {
+    const HeldBuffer from = std::exchange(frame_->buffers[step.from], {});
+    frame_->buffers[step.buffer] = {from.owner, from.data, !step.keeps_tensor};
+  }
+
+  void perform(const Release& step) { release(frame_->buffers[step.buffer].owner); }
+
+  void release(HostValue& value) noexcept {
+    if (value != nullptr) host_.release(std::exchange(value, nullptr));
+  }
+
+  HostValue temporary(HostValue value) {
+    frame_->temporaries.push_back(value);
+    return value;
+  }
+
+  void release_temporaries() noexcept {
+    for (HostValue& value : frame_->temporaries) release(value);
+    frame_->temporaries.clear();
+  }
+
+  // Kernels.
+
+  [[nodiscard]] std::uintptr_t address(int buffer, SizeSlot offset, int element_bytes) const {
+    return reinterpret_cast<std::uintptr_t>(frame_->buffers[buffer].data) + size(offset) * element_bytes;
+  }
+
+  void** pack(const std::vector<PassedArgument>& arguments) {
+    std::uint64_t* word = frame_->words.data();
+    for (const PassedArgument& argument : arguments) {
+      if (argument.kind == Parameter::Kind::Size) {
+        *word = size(argument.value);
+      } else if (argument.kind == Parameter::Kind::Pointer) {
+        *word = address(argument.buffer, argument.value, argument.bytes);
+      } else {
+        std::memcpy(word, frame_->buffers[argument.buffer].data + size(argument.value) * argument.bytes,
+                    argument.bytes);
+      }
+      ++word;
+    }
+    return frame_->arguments.data();
+  }
+
+  void perform(const CpuLaunch& step) {
+    const CpuWork work{size(step.work), size(step.grain), size(step.scratch_bytes)};
+    if (work.items <= 0) return;
+    if (step.is_long || work.is_parallel()) host_.expect_long_work();
+    ++counts_.kernel_launches;
+    launch_on_cpu(host_, step.entry, pack(step.arguments), work);
+  }
+
+  void perform(const GpuLaunch& step) {
+    const std::int64_t blocks = size(step.blocks);
+    if (blocks <= 0) return;
+    void* stream = enter_gpu();
+    program_.gpu->launch(step.kernel, blocks, pack(step.arguments), stream);
+    ++counts_.kernel_launches;
+  }
+
+  // Returns the stream.
+  void* enter_gpu() {
+    if (!stream_) {
+      if (context_) {
+        context_->renew();
+      } else {
+        context_.emplace(*program_.gpu);
+      }
+      stream_ = host_.stream();
+    }
+    if (program_.gpu_work_is_long) host_.expect_long_work();
+    return *stream_;
+  }
+
+  // Matrix products.
+
+  template <class LargeStep>
+  void perform(const std::unique_ptr<const LargeStep>& step) {
+    perform(*step);
+  }
+
+  void perform(const CpuMatMul& step) {
+    const auto& [out, a, b, bias] = step.tensors;
+    if (is_empty(sizes(out.layout))) return;
+    if (step.is_long) host_.expect_long_work();
+    host_.cpu_matmul(borrow(out), borrow(a), borrow(b), bias ? borrow(*bias) : nullptr);
+    ++counts_.library_calls;
+    release_temporaries();
+  }
+
+  void perform(const GpuMatMul& step) {
+    const auto& [out, a, b, bias] = step.tensors;
+    if (is_empty(sizes(out.layout))) return;
+    const auto matrix = [&](const TensorSlots& tensor) {
+      return GpuMatrix{address(tensor.buffer, tensor.layout.offset, bytes_of(step.dtype)), sizes(tensor.layout),
+                       strides(tensor.layout)};
+    };
+    const MatMulOperands operands{step.dtype, step.allow_tf32, matrix(out),
+                                  matrix(a),  matrix(b),       bias ? matrix(*bias).address : 0};
+    void* stream = enter_gpu();
+    MatMulAlgorithm& algorithm = frame_->matmuls.find(*program_.gpu, step.site, operands);
+    Allocation workspace;
+    if (algorithm.workspace_bytes() > 0) {
+      workspace = host_.allocate_bytes(Device::Cuda, algorithm.workspace_bytes());
+      temporary(workspace.owner);
+    }
+    algorithm.run(operands, workspace.data, stream);
+    ++counts_.library_calls;
+    release_temporaries();
+  }
+
+  // Values that leave the plan.
+
+  void perform(const ReadyCall& step) {
+    const std::span operands(frame_->operands.data(), step.operands.size());
+    const std::span results(frame_->results.data(), step.results.entries().size());
+    for (std::size_t index = 0; index < operands.size(); ++index) operands[index] = borrow(step.operands[index]);
+    ++(step.call->is_library ? counts_.library_calls : counts_.fallback_calls);
+    host_.call(*step.call, operands, results);
+    stream_.reset();  // the call may have changed the stream or the device
+    release_temporaries();
+    step.results.read(host_, results, frame_->readings, frame_->sizes);
+    admit(step.results, results);
+  }
+
+  void make_outputs(std::span<HostValue> outputs) {
+    for (std::size_t index = 0; index < outputs.size(); ++index) {
+      const ReadyOutput& output = program_.outputs[index];
+      HostValue value = output.same_as ? outputs[*output.same_as] : borrow(output.operand);
+      if (value != nullptr) outputs[index] = host_.share(value);
+      release_temporaries();
+    }
+  }
+
+  // The value is good until the temporaries are released.
+  HostValue borrow(const ReadyOperand& operand) {
+    if (const auto* tensor = std::get_if<TensorSlots>(&operand)) return borrow(*tensor);
+    if (const auto* slot = std::get_if<SizeSlot>(&operand)) return temporary(host_.make_integer(size(*slot)));
+    if (const auto* object = std::get_if<ObjectRef>(&operand)) return frame_->buffers[object->buffer].owner;
+    return nullptr;
+  }
+
+  HostValue borrow(const TensorSlots& tensor) {
+    HeldBuffer& buffer = frame_->buffers[tensor.buffer];
+    if (tensor.is_whole && !buffer.needs_view) return buffer.owner;
+    HostValue view = host_.view(buffer.owner, sizes(tensor.layout), strides(tensor.layout), size(tensor.layout.offset));
+    if (!tensor.is_whole) return temporary(view);
+    host_.release(std::exchange(buffer.owner, view));
+    buffer.needs_view = false;
+    return view;
+  }
+
+  const Executor& executor_;
+  const Program& program_;
+  Host& host_;
+  std::unique_ptr<Frame> frame_;
+  RunCounts counts_;
+  std::optional<ContextScope> context_;
+  std::optional<void*> stream_;  // set while the GPU's context is known to be current
+};
+
+Executor::Executor(std::shared_ptr<const Plan> plan, int cuda_device)
+    : program_(std::make_unique<const Program>(std::move(plan), cuda_device)) {}
+
+Executor::~Executor() = default;
+
+const Plan& Executor::plan() const { return *program_->plan; }
+
+bool Executor::run(Host& host, std::span<HostValue> inputs, std::span<HostValue> outputs, Facts* observed) const {
+  Run run(*this, host);
+  try {
+    return run.execute(inputs, outputs, observed);
+  } catch (...) {
+    run.abandon(inputs, outputs);
+    throw;
+  }
+}
+
+std::unique_ptr<Executor::Frame> Executor::take_frame() const {
+  const std::scoped_lock lock(mutex_);
+  if (idle_frames_.empty()) {
+    // Makes room for the frame's return, which must not throw.
+    idle_frames_.reserve(idle_frames_.capacity() + 1);
+    return std::make_unique<Frame>(*program_);
+  }
+  std::unique_ptr<Frame> frame = std::move(idle_frames_.back());
+  idle_frames_.pop_back();
+  return frame;
+}
+
+void Executor::return_frame(std::unique_ptr<Frame> frame) const {
+  const std::scoped_lock lock(mutex_);
+  idle_frames_.push_back(std::move(frame));
+}
+
+}  // namespace flyback

@@ -1,0 +1,43 @@
+// Runs a plan.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "plan/plan.h"
+#include "runtime/host.h"
+
+namespace flyback {
+
+struct Program;
+
+// Any number of runs may be under way at once, on several threads or from within a host call.
+class Executor {
+ public:
+  // Loads the plan's kernels. `cuda_device` is the ordinal of its GPU, or -1.
+  explicit Executor(std::shared_ptr<const Plan> plan, int cuda_device = -1);
+  ~Executor();
+
+  [[nodiscard]] const Plan& plan() const;
+
+  // Takes over `inputs`, leaving them null, and fills `outputs`, which start as null and then belong to the caller.
+  //
+  // Returns false if a guard fails. Then nothing has run, the inputs are still the caller's, and `observed` says what
+  // holds of them. After an exception every input, intermediate and output has been released.
+  bool run(Host& host, std::span<HostValue> inputs, std::span<HostValue> outputs, Facts* observed = nullptr) const;
+
+ private:
+  struct Frame;
+  class Run;
+
+  [[nodiscard]] std::unique_ptr<Frame> take_frame() const;
+  void return_frame(std::unique_ptr<Frame> frame) const;
+
+  std::unique_ptr<const Program> program_;
+  mutable std::mutex mutex_;
+  mutable std::vector<std::unique_ptr<Frame>> idle_frames_;
+};
+
+}  // namespace flyback

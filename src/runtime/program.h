@@ -1,0 +1,128 @@
+// A plan, made ready to run: kernels are loaded, sizes are slots, and all that is the same on each call is decided.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "plan/plan.h"
+#include "runtime/cuda/gpu.h"
+#include "runtime/intake.h"
+#include "runtime/size_table.h"
+
+namespace flyback {
+
+struct TensorSlots {
+  int buffer = -1;
+  LayoutSlots layout;
+  bool is_whole = false;  // it has its buffer's own layout
+};
+
+using ReadyOperand = std::variant<std::monostate, TensorSlots, SizeSlot, ObjectRef>;
+
+struct AllocateTensor {
+  int buffer;
+  DType dtype;
+  Device device;
+  LayoutSlots layout;
+};
+
+// For memory that the host never sees as a tensor.
+struct AllocateBytes {
+  int buffer;
+  Device device;
+  SizeSlot elements;
+  SizeSlot bytes;  // if there are any elements
+};
+
+struct ReuseMemory {
+  int buffer;
+  int from;
+  bool keeps_tensor;  // the tensor that holds the memory already has the buffer's layout
+};
+
+struct PassedArgument {
+  Parameter::Kind kind;
+  int bytes;  // of an element of the buffer
+  int buffer;
+  SizeSlot value;
+};
+
+struct CpuLaunch {
+  CpuEntry* entry;
+  std::vector<PassedArgument> arguments;
+  SizeSlot work;
+  SizeSlot grain;
+  SizeSlot scratch_bytes;
+  bool is_long;
+};
+
+struct GpuLaunch {
+  GpuKernel kernel;
+  std::vector<PassedArgument> arguments;
+  SizeSlot blocks;
+};
+
+struct MatMulSlots {
+  TensorSlots out;
+  TensorSlots a;
+  TensorSlots b;
+  std::optional<TensorSlots> bias;
+};
+
+struct CpuMatMul {
+  MatMulSlots tensors;
+  bool is_long;
+};
+
+struct GpuMatMul {
+  MatMulSlots tensors;
+  DType dtype;
+  bool allow_tf32;
+  std::size_t site;  // counts the program's GpuMatMuls
+};
+
+struct ReadyCall {
+  const HostCall* call;
+  std::vector<ReadyOperand> operands;
+  Intake results;
+};
+
+// The large ones are held by pointer, so that the list of steps stays dense in the cache.
+using ReadyStep =
+    std::variant<AllocateTensor, AllocateBytes, ReuseMemory, Release, CpuLaunch, GpuLaunch,
+                 std::unique_ptr<const CpuMatMul>, std::unique_ptr<const GpuMatMul>, std::unique_ptr<const ReadyCall>>;
+
+struct SizeGuard {
+  SizeSlot value;
+  Assumptions assumed;
+};
+
+struct ReadyOutput {
+  ReadyOperand operand;
+  std::optional<std::size_t> same_as;  // an earlier output that is the same object
+};
+
+struct Program {
+  // `cuda_device` is the ordinal of the plan's GPU, or -1.
+  Program(std::shared_ptr<const Plan> source, int cuda_device);
+
+  std::shared_ptr<const Plan> plan;
+  std::shared_ptr<Gpu> gpu;  // null if no step runs on one
+  SizeTable sizes;
+  std::optional<Intake> inputs;
+  std::vector<SizeGuard> size_guards;
+  std::vector<ReadyStep> steps;
+  std::vector<ReadyOutput> outputs;
+  std::vector<int> unreleased;  // the buffers that are still held after the last step
+
+  bool gpu_work_is_long = false;
+  std::size_t gpu_matmuls = 0;
+  std::size_t most_arguments = 0;
+  std::size_t most_operands = 0;
+  std::size_t most_results = 0;
+};
+
+}  // namespace flyback
