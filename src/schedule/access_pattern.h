@@ -11,6 +11,17 @@ namespace flyback {
 // How far `index` moves for a step along `axis`: nothing if the axis stands under a division, a bound or a product.
 std::optional<Expr> stride_along(const Expr& index, int axis);
 
+// One Load or Write.
+struct Access {
+  int buffer = -1;
+  Expr index;
+  double bytes = 0;  // the distinct bytes that it touches, by the hints
+  bool is_write = false;
+  bool is_guarded = false;
+};
+
+std::vector<Access> accesses_of(const Kernel& kernel);
+
 struct AccessPattern {
   // The axis to lay vector lanes along: the last reduced axis (a row reduction or a scan) or the last other one
   // (pointwise, or a column reduction). -1 with no axes.

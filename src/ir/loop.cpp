@@ -1,0 +1,17 @@
+#include "ir/loop.h"
+
+#include <algorithm>
+
+namespace flyback {
+
+bool Kernel::has_reduced_axes() const { return std::ranges::any_of(axes, &Axis::reduced); }
+
+Expr Kernel::points(bool reduced) const {
+  Expr count = 1;
+  for (const Axis& axis : axes) {
+    if (axis.reduced == reduced) count *= axis.extent;
+  }
+  return count;
+}
+
+}  // namespace flyback
