@@ -9,6 +9,8 @@
 #include <ctime>
 #include <system_error>
 
+#include "support/text.h"
+
 namespace flyback {
 namespace {
 
@@ -58,6 +60,14 @@ void write_file(const fs::path& path, std::string_view bytes) {
     if (count < 0) throw_file_error("cannot write", path);
     bytes.remove_prefix(static_cast<std::size_t>(count));
   }
+}
+
+std::string file_stamp(const fs::path& path) {
+  std::error_code error;
+  const fs::path real = fs::canonical(path, error);
+  struct stat status = {};
+  if (error || stat(real.c_str(), &status) != 0) return path.string();
+  return concat(real.string(), ' ', status.st_size, ' ', status.st_mtim.tv_sec, '.', status.st_mtim.tv_nsec);
 }
 
 void make_private_folders(const fs::path& path) {

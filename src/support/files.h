@@ -31,6 +31,9 @@ std::optional<std::string> read_file(const std::filesystem::path& path);
 // Makes or replaces a file that only its owner can read.
 void write_file(const std::filesystem::path& path, std::string_view bytes);
 
+// A file's real path, size and time of change: text that differs once the file is replaced.
+std::string file_stamp(const std::filesystem::path& path);
+
 // Makes a folder and its missing parents, each with mode 0700.
 void make_private_folders(const std::filesystem::path& path);
 

@@ -34,7 +34,8 @@ class TestEnvironment : public testing::Environment {
   std::optional<TemporaryFolder> cache_;
 };
 
-[[maybe_unused]] const testing::Environment* const kEnvironment = testing::AddGlobalTestEnvironment(new TestEnvironment);
+[[maybe_unused]] const testing::Environment* const kEnvironment =
+    testing::AddGlobalTestEnvironment(new TestEnvironment);
 
 }  // namespace
 }  // namespace flyback
