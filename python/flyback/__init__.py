@@ -1,0 +1,19 @@
+"""A C++ tensor compiler and runtime for PyTorch: ``torch.compile(model, backend="flyback")``."""
+
+from flyback import _core, _nvidia_wheels
+from flyback._core import Error, FallbackError, InputError, InternalError, ToolchainError
+from flyback._explain import explain
+
+__all__ = ["Error", "FallbackError", "InputError", "InternalError", "ToolchainError", "__version__", "explain", "stats"]
+__version__ = "0.1.0"
+
+_core.set_library_folders(_nvidia_wheels.library_folders())
+
+
+def stats() -> dict[str, int]:
+    """Count what this process has done so far.
+
+    ``kernel_launches`` are runs of generated code and ``fallback_calls`` are ops that PyTorch ran; library calls are
+    neither. ``kernels_built`` went through a compiler, and ``cache_hits`` did not need to.
+    """
+    return _core.stats()

@@ -1,0 +1,94 @@
+"""Shows what a function compiles to."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+from flyback import _core
+from flyback._options import parse_options
+from flyback._report import Fallback, Kernel, LibraryCall, Report
+
+if TYPE_CHECKING:
+    from torch.fx import GraphModule
+
+    from flyback._importer import Call
+
+
+def explain(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    target: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    **kwargs: Any,
+) -> Report:
+    """Compile ``fn(*args, **kwargs)`` afresh and report its kernels, library calls and fallbacks.
+
+    This runs `fn` once, side effects included, and covers every graph of that run. Functions that are already compiled
+    keep their code.
+
+    `target` is a GPU such as "sm_90", or one of "cpu", "cpu-portable", "cpu-avx2" and "cpu-avx512". A GPU target needs
+    no GPU: tensors on the CPU are taken to be on it, its kernels are built, and PyTorch does the running.
+    `options` are those of ``torch.compile(backend="flyback")``.
+    """
+    # These bring in torch, which `import flyback` must not.
+    from flyback import _torch
+    from flyback._backend import backend_around
+    from flyback._compile import compile_imported
+    from flyback._importer import import_graph
+
+    if not callable(fn):
+        raise _core.InputError(f"explain needs a function or a module, not {type(fn).__name__}")
+    if target is not None:
+        _core.check_target(str(target))
+    parsed = parse_options(options)
+    report = Report()
+
+    def compile_and_record(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        imported = import_graph(gm, example_inputs)
+        compiled = compile_imported(imported, parsed, target)
+        _record(report, compiled, imported.calls)
+        return compiled if compiled.runnable else gm.forward
+
+    function = _with_own_code(_torch.original_callable(fn))
+    _torch.run_with_private_compile(
+        _with_own_code(lambda: function(*args, **kwargs)), backend_around(compile_and_record)
+    )
+    return report
+
+
+def _with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo keeps what it compiles on the code object, so a copy starts with nothing and leaves nothing behind."""
+    # Dynamo knows PyTorch's functions by identity, and marked ones by their attributes.
+    if not isinstance(function, FunctionType) or function.__dict__ or str(function.__module__).split(".")[0] == "torch":
+        return function
+    copy = FunctionType(
+        function.__code__.replace(), function.__globals__, None, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def _record(report: Report, compiled: _core.CompiledGraph, calls: list[Call]) -> None:
+    report.graphs += 1
+    kernels = compiled.kernels()
+    report.kernels += [
+        Kernel(*kernels[kernel], [calls[node].op for node in nodes if node >= 0], schedule, refusals)
+        for kernel, nodes, schedule, refusals in compiled.launches()
+    ]
+    report.library_calls += [LibraryCall(calls[node].op, library) for node, library in compiled.library_calls()]
+    report.fallbacks += [
+        Fallback(calls[node].op, reason, _innermost_line(calls[node].stack_trace))
+        for node, reason in compiled.fallbacks()
+    ]
+
+
+def _innermost_line(stack_trace: str | None) -> str | None:
+    frames = re.findall(r'File "(.*)", line (\d+), in .*(?:\n {4}\s*(.*))?', stack_trace or "")
+    if not frames:
+        return None
+    file, line, code = frames[-1]
+    return f"{file}:{line}: {code}" if code else f"{file}:{line}"

@@ -1,0 +1,184 @@
+"""Translates an FX graph of ATen ops into an AtenGraph."""
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import GraphModule, Node
+
+from flyback import _torch
+from flyback._core import AtenGraph, Expr, InputError, Slot, ValueRef
+from flyback._schemas import schema_of
+from flyback._sizes import Sizes, UnknownSizeError
+from flyback._values import OPAQUE, Values, leaves, with_leaves
+
+_SCALARS = (int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool)
+_LAYOUT_QUERIES = frozenset(
+    {"aten.sym_size.int", "aten.sym_stride.int", "aten.sym_numel.default", "aten.sym_storage_offset.default"}
+)
+
+
+class Call(NamedTuple):
+    """One of the graph's nodes, as PyTorch would run it. It holds no traced value."""
+
+    op: str
+    function: Callable[..., Any]
+    args: list[Any]
+    kwargs: dict[str, Any]
+    stack_trace: str | None
+
+    def template(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+        """The call with a numbered Slot for each argument that is known only at run time."""
+        arguments = (tuple(self.args), self.kwargs)
+        numbers = itertools.count()
+        slotted = (Slot(next(numbers)) if isinstance(leaf, (ValueRef, Expr)) else leaf for leaf in leaves(arguments))
+        args, kwargs = with_leaves(arguments, slotted)
+        return self.function, args, kwargs
+
+
+@dataclass(frozen=True)
+class Imported:
+    graph: AtenGraph
+    calls: list[Call]  # one for each of the graph's nodes
+    constants: list[Any]  # the inputs that follow the caller's
+    cuda_device: int
+
+
+def import_graph(gm: GraphModule, example_inputs: Sequence[Any]) -> Imported:
+    return _Importer().run(gm, example_inputs)
+
+
+class _Importer:
+    def __init__(self) -> None:
+        self._graph = AtenGraph()
+        self._sizes = Sizes(self._graph)
+        self._values = Values(self._graph, self._sizes)
+        self._calls: list[Call] = []
+        self._constants: list[Any] = []
+        self._imported: dict[Node, Any] = {}  # scalar arithmetic is absent until something uses it
+
+    def run(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Imported:
+        self._graph.allow_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        self._graph.deterministic = torch.are_deterministic_algorithms_enabled()
+        self._add_placeholders(gm.graph.find_nodes(op="placeholder"), example_inputs)
+        for node in gm.graph.nodes:
+            if node.op == "call_function":
+                self._visit_call(node)
+            elif node.op == "get_attr":
+                self._add_attribute(node)
+            elif node.op == "output":
+                self._add_outputs(node)
+            elif node.op != "placeholder":
+                raise InputError(f"flyback compiles graphs of ATen ops, but {node.name!r} is a {node.op} node")
+        return Imported(self._graph, self._calls, self._constants, self._values.cuda_device)
+
+    def _add_placeholders(self, nodes: Sequence[Node], example_inputs: Sequence[Any]) -> None:
+        if len(nodes) != len(example_inputs):
+            raise InputError(f"the graph has {len(nodes)} inputs, but {len(example_inputs)} examples were given")
+        traced = [node.meta.get("val", example) for node, example in zip(nodes, example_inputs, strict=True)]
+        refs, arguments = self._values.add(
+            [OPAQUE if value is None or _torch.is_token(n) else value for n, value in zip(nodes, traced, strict=True)]
+        )
+        for ref in refs:
+            self._graph.add_input(ref)
+        self._imported.update(zip(nodes, arguments, strict=True))
+
+    def _add_attribute(self, node: Node) -> None:
+        value = _torch.attribute_of(node)
+        if isinstance(value, torch.Tensor):
+            value = self._add_constant(_torch.real_constant(node.name, value), node.meta.get("val", value))
+        self._imported[node] = value
+
+    def _add_constant(self, value: Any, traced: Any) -> ValueRef:
+        (ref,), _ = self._values.add([traced])
+        self._graph.add_input(ref)
+        self._constants.append(value)
+        return ref
+
+    def _add_outputs(self, node: Node) -> None:
+        outputs = self._argument(node.args[0])
+        for output in outputs if isinstance(outputs, (list, tuple)) else [outputs]:
+            if any(isinstance(leaf, (ValueRef, Expr)) and leaf is not output for leaf in leaves(output)):
+                raise InputError("flyback needs a graph whose outputs are a flat list")
+            is_plain = output is None or isinstance(output, (ValueRef, Expr))
+            self._graph.add_output(output if is_plain else self._add_constant(output, OPAQUE))
+
+    def _visit_call(self, node: Node) -> None:
+        if node.target is operator.getitem:
+            container, key = self._argument(node.args)
+            if isinstance(container, (list, tuple, dict)) and isinstance(key, (int, str, slice)):
+                self._imported[node] = container[key]  # type: ignore[index]
+                return
+        if "val" not in node.meta and node.users:
+            node.meta["val"] = _torch.infer_value(node)
+        if not _is_scalar_arithmetic(node):
+            self._imported[node] = self._add_call(node)
+
+    def _argument(self, value: Any) -> Any:
+        if isinstance(value, Node):
+            if value not in self._imported:
+                self._imported[value] = self._scalar(value)
+            return self._imported[value]
+        if isinstance(value, list):
+            return [self._argument(item) for item in value]
+        if isinstance(value, tuple):
+            return tuple(self._argument(item) for item in value)
+        if isinstance(value, dict):
+            return {key: self._argument(item) for key, item in value.items()}
+        return self._sizes.translate(value) if isinstance(value, torch.SymInt) else value
+
+    def _scalar(self, node: Node) -> Any:
+        """A constant or an expression where that is possible, else the result of running the node on the host."""
+        traced = node.meta["val"]
+        if isinstance(traced, (int, float)):
+            return traced
+        if isinstance(traced, torch.SymInt):
+            try:
+                return self._sizes.translate(traced)
+            except UnknownSizeError:
+                pass
+        return self._add_call(node)
+
+    def _add_call(self, node: Node) -> Any:
+        target: Any = node.target
+        args = [self._argument(value) for value in node.args]
+        if isinstance(target, _torch.OpOverload):
+            schema = schema_of(target)
+            op, function, mutates, is_view = schema.op, schema.function, schema.mutates, schema.is_view
+            # In the schema's order, since that is how the runtime numbers the operands.
+            kwargs = {name: self._argument(node.kwargs[name]) for name in sorted(node.kwargs, key=schema.names.index)}
+            names, arguments = schema.names, schema.all_arguments(args, kwargs)
+        else:
+            op, function, is_view = _name_of(target), target, False
+            mutates = op == "higher_order.triton_kernel_wrapper_mutation"
+            kwargs = self._argument(node.kwargs)
+            arguments = [*args, *kwargs.values()]
+            names = ("",) * len(arguments)
+
+        traced = node.meta.get("val")
+        flat = [] if traced is None else list(leaves(traced))
+        if _torch.takes_token(node) and flat:
+            flat[0] = OPAQUE
+        results, result_arguments = self._values.add(flat, list(leaves(arguments)), is_view)
+        self._graph.add_node(op, names, arguments, results, mutates)
+        self._calls.append(Call(op, function, args, kwargs, node.meta.get("stack_trace")))
+        return None if traced is None else with_leaves(traced, iter(result_arguments))
+
+
+def _is_scalar_arithmetic(node: Node) -> bool:
+    """Whether the node only computes a number, from other numbers or from a tensor's layout."""
+    if not isinstance(node.meta.get("val"), _SCALARS):
+        return False
+    if isinstance(node.target, _torch.OpOverload):
+        return schema_of(node.target).op in _LAYOUT_QUERIES
+    return not isinstance(node.target, _torch.HigherOrderOperator)
+
+
+def _name_of(function: Any) -> str:
+    if isinstance(function, _torch.HigherOrderOperator):
+        return f"higher_order.{function.name()}"
+    module = getattr(function, "__module__", None) or "python"
+    return f"{module.lstrip('_')}.{getattr(function, '__name__', type(function).__name__)}"

@@ -1,0 +1,40 @@
+"""The options of torch.compile and explain."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from flyback._core import InputError
+
+_CHOICES = {
+    "fallback": ("allow", "error"),
+    "mode": ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    fallback: str = "allow"
+    mode: str = "default"  # PyTorch's names are accepted; all of them give the same code
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            value = getattr(self, name)
+            if value not in choices:
+                raise InputError(f"flyback's option {name!r} cannot be {value!r}; use one of {_quoted(choices)}")
+
+
+def parse_options(options: Mapping[str, Any] | None, mode: str | None = None) -> Options:
+    if not isinstance(options, Mapping | None):
+        raise InputError(f"flyback's options must be a dict, not {type(options).__name__}")
+    given = dict(options or {})
+    for name in given:
+        if name not in _CHOICES:
+            raise InputError(f"flyback has no option {name!r}; its options are {_quoted(tuple(_CHOICES))}")
+    if mode is not None:
+        given.setdefault("mode", mode)
+    return Options(**given)
+
+
+def _quoted(names: tuple[str, ...]) -> str:
+    return ", ".join(map(repr, names))

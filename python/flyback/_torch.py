@@ -1,0 +1,179 @@
+"""Every use of a private PyTorch name, so that a new release breaks one file at most."""
+
+import contextlib
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
+from typing import Any
+
+import sympy
+import torch
+from torch._decomp import get_decompositions
+from torch._dynamo import eval_frame, pgo
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import BackendCompilerFailed
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._guards import detect_fake_mode
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import GraphModule, Node
+
+from flyback._core import InputError
+
+__all__ = ["HigherOrderOperator", "OpOverload", "get_decompositions"]
+
+Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
+
+
+def through_aot_autograd(
+    gm: GraphModule, example_inputs: Sequence[Any], compiler: Compiler, decompositions: dict[Any, Any]
+) -> Callable[..., Any]:
+    """Turn Dynamo's graph into functional ATen graphs, and hand each to `compiler`."""
+    return aot_autograd(
+        fw_compiler=compiler,
+        decompositions=decompositions,
+        partition_fn=_min_cut_partition,
+        keep_inference_input_mutations=True,
+    )(gm, example_inputs)
+
+
+def _min_cut_partition(*args: Any, **kwargs: Any) -> Any:
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    return min_cut_rematerialization_partition(*args, **kwargs)
+
+
+def mark_boxed(function: Any) -> None:
+    """Ask to be called with one list. It must be on the instance: PyTorch's wrappers copy `__dict__`."""
+    function._boxed_call = True
+
+
+def schema_of(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def c_function_of(op: OpOverload) -> Callable[..., Any]:
+    return op._op
+
+
+def device_of(tensor: torch.Tensor) -> torch.device:
+    return tensor.fake_device if isinstance(tensor, FakeTensor) else tensor.device
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def memory_holds_values(tensor: torch.Tensor) -> bool:
+    """False where PyTorch has put off a conjugation or negation, or keeps no memory for a tensor of zeros."""
+    return not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
+
+
+def real_constant(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    if not isinstance(tensor, FakeTensor):
+        return tensor
+    if tensor.constant is None:
+        raise InputError(f"the graph's constant {name!r} is a fake tensor, so it has no values to run with")
+    return tensor.constant
+
+
+def infer_value(node: Node) -> Any:
+    """The fake result of a node that a pass added without one."""
+    args, kwargs = torch.fx.map_arg(
+        (node.args, node.kwargs), lambda arg: attribute_of(arg) if "val" not in arg.meta else arg.meta["val"]
+    )
+    assert callable(node.target)
+    with detect_fake_mode((args, kwargs)) or contextlib.nullcontext():
+        return node.target(*args, **kwargs)
+
+
+def attribute_of(node: Node) -> Any:
+    """What a get_attr node names."""
+    found: Any = node.graph.owning_module
+    for name in str(node.target).split("."):
+        found = getattr(found, name)
+    return found
+
+
+def takes_token(node: Node) -> bool:
+    """Whether the node's first argument and first result are tokens, which only order side effects."""
+    return isinstance(node.target, HigherOrderOperator) and node.target.name() == "with_effects"
+
+
+def is_token(placeholder: Node) -> bool:
+    """A token is traced as a tensor but may arrive as None."""
+    return type(placeholder.meta.get("desc")).__name__.endswith("TokenAOTInput") or any(
+        takes_token(user) and user.args[0] is placeholder for user in placeholder.users
+    )
+
+
+def traced_expression(value: torch.SymInt) -> sympy.Expr:
+    """A cheap key for a symbolic integer."""
+    return value.node._expr
+
+
+def current_expression(value: torch.SymInt) -> sympy.Expr:
+    """With the equalities that tracing has found since the value was made, renamed symbols among them."""
+    return value.node.expr
+
+
+def shape_env_of(value: torch.SymInt) -> Any:
+    return value.node.shape_env
+
+
+def symbol_range(shape_env: Any, symbol: sympy.Symbol) -> tuple[int | None, int | None]:
+    bounds = shape_env.var_to_range.get(symbol)
+    if bounds is None:
+        return None, None
+    low, high = (int(end) if end.is_Integer and abs(end) < 2**62 else None for end in (bounds.lower, bounds.upper))
+    return low, high
+
+
+def traced_value(shape_env: Any, expression: sympy.Expr) -> int | None:
+    """What the expression came to when it was traced, or None if it depends on data."""
+    value = expression.xreplace(shape_env.backed_var_to_val)
+    return int(value) if sympy.sympify(value).is_Integer else None
+
+
+def original_callable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """What torch.compile wrapped, if it did."""
+    return function._orig_mod if isinstance(function, eval_frame.OptimizedModule) else eval_frame.innermost_fn(function)
+
+
+def run_with_private_compile(function: Callable[[], Any], backend: Compiler) -> None:
+    """Compile and run `function`, leaving Dynamo's caches and its memory of past sizes as they were.
+
+    The backend's own error is raised, not Dynamo's wrapper of it.
+    """
+    compiled_code: set[CodeType] = set()
+
+    def noting_backend(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        code = InstructionTranslator.current_tx().f_code
+        if not eval_frame._debug_get_cache_entry_list(code):
+            compiled_code.add(code)
+        return backend(gm, example_inputs)
+
+    # Older releases count every backend's entries towards a function's recompile limit.
+    can_isolate = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+    isolation: dict[str, Any] = {"isolate_recompiles": True} if can_isolate else {}
+    limits = torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.accumulated_recompile_limit)
+    try:
+        with _no_memory_of_sizes(), limits:
+            torch.compile(function, backend=noting_backend, dynamic=False, **isolation)()
+    except BackendCompilerFailed as error:
+        raise error.inner_exception from None
+    finally:
+        for code in compiled_code:
+            eval_frame.reset_code(code)
+
+
+@contextlib.contextmanager
+def _no_memory_of_sizes() -> Iterator[None]:
+    """Dynamo makes a size dynamic once it has seen two values, whichever backend was in use."""
+    remembered = pgo._CODE_STATE
+    pgo._CODE_STATE = defaultdict(pgo.CodeState)
+    try:
+        yield
+    finally:
+        pgo._CODE_STATE = remembered

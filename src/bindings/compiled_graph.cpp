@@ -1,0 +1,123 @@
+#include "bindings/compiled_graph.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <atomic>
+#include <memory>
+
+#include "bindings/runner.h"
+#include "compile.h"
+#include "runtime/cuda/devices.h"
+
+namespace flyback {
+namespace {
+
+using namespace nb::literals;
+
+std::atomic<std::int64_t> kernels_built{0};
+std::atomic<std::int64_t> cache_hits{0};
+
+std::shared_ptr<const Compiled> compile_without_gil(const AtenGraph& graph, const Facts& facts,
+                                                    const CompileOptions& options) {
+  const nb::gil_scoped_release released;
+  auto compiled = std::make_shared<const Compiled>(compile(graph, facts, options));
+  kernels_built += compiled->kernels_built;
+  cache_hits += compiled->cache_hits;
+  return compiled;
+}
+
+std::shared_ptr<const Plan> plan_of(const std::shared_ptr<const Compiled>& compiled) {
+  return {compiled, &compiled->plan};
+}
+
+class CompiledGraph {
+ public:
+  // Takes the contents of `source`. With no `target` the code is for this machine.
+  CompiledGraph(AtenGraph& source, int cuda_device, nb::list constants, nb::object callee_of,
+                const std::optional<std::string>& target, bool refuse_fallbacks) {
+    CompileOptions options;
+    options.refuse_fallbacks = refuse_fallbacks;
+    options.target = parse_target(target.value_or("cpu"));
+    const bool names_gpu = options.target.compute_capability != 0;
+    options.retarget_to_gpu = names_gpu && cuda_device < 0;
+    if (!names_gpu && cuda_device >= 0) {
+      const CpuIsa isa = options.target.isa;
+      options.target = cuda_target(cuda_device);
+      options.target.isa = isa;
+    }
+
+    const auto graph = std::make_shared<const AtenGraph>(std::move(source));
+    Facts facts = traced_facts(*graph);
+    first_ = compile_without_gil(*graph, facts, options);
+    if (names_gpu || options.target.isa > host_isa()) return;
+    runner_.emplace(
+        cuda_device, std::move(constants), std::move(callee_of),
+        [graph, options](const Facts& wider) { return plan_of(compile_without_gil(*graph, wider, options)); },
+        std::move(facts), plan_of(first_));
+  }
+  CompiledGraph(const CompiledGraph&) = delete;
+  CompiledGraph& operator=(const CompiledGraph&) = delete;
+
+  nb::list call(nb::list inputs) {
+    if (!runner_) throw InputError("this graph was compiled for another machine, so it can be read but not run");
+    return runner_->call(std::move(inputs));
+  }
+
+  [[nodiscard]] bool runnable() const { return runner_.has_value(); }
+  [[nodiscard]] const std::vector<std::pair<std::string, double>>& pass_timings() const { return first_->timings; }
+
+  [[nodiscard]] nb::list kernels() const {
+    nb::list rows;
+    for (std::size_t i = 0; i < first_->plan.kernels.size(); ++i) {
+      const KernelCode& code = first_->plan.kernels[i];
+      rows.append(nb::make_tuple(code.name, first_->sources[i], nb::bytes(code.binary.data(), code.binary.size())));
+    }
+    return rows;
+  }
+
+  [[nodiscard]] nb::list launches() const {
+    nb::list rows;
+    for (const KernelReport& launch : first_->launches) {
+      rows.append(nb::make_tuple(launch.kernel, launch.nodes, launch.schedule, launch.refusals));
+    }
+    return rows;
+  }
+
+  [[nodiscard]] nb::list library_calls() const {
+    nb::list rows;
+    for (const LibraryCallReport& call : first_->library_calls) rows.append(nb::make_tuple(call.node, call.library));
+    return rows;
+  }
+
+  [[nodiscard]] nb::list fallbacks() const {
+    nb::list rows;
+    for (const Fallback& fallback : first_->fallbacks) rows.append(nb::make_tuple(fallback.node, fallback.reason));
+    return rows;
+  }
+
+ private:
+  std::shared_ptr<const Compiled> first_;  // for the inputs that the graph was traced with
+  std::optional<Runner> runner_;
+};
+
+}  // namespace
+
+BuildCounts build_counts() { return {kernels_built, cache_hits}; }
+
+void bind_compiled_graph(nb::module_& module) {
+  nb::class_<CompiledGraph>(module, "CompiledGraph", nb::dynamic_attr(), nb::is_weak_referenceable())
+      .def(nb::init<AtenGraph&, int, nb::list, nb::object, const std::optional<std::string>&, bool>(), "graph"_a,
+           "cuda_device"_a, "constants"_a, "callee_of"_a, "target"_a.none(), "refuse_fallbacks"_a)
+      .def("__call__", &CompiledGraph::call)
+      .def_prop_ro("runnable", &CompiledGraph::runnable)
+      .def("pass_timings", &CompiledGraph::pass_timings)
+      .def("kernels", &CompiledGraph::kernels)
+      .def("launches", &CompiledGraph::launches)
+      .def("library_calls", &CompiledGraph::library_calls)
+      .def("fallbacks", &CompiledGraph::fallbacks);
+}
+
+}  // namespace flyback

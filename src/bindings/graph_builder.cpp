@@ -1,0 +1,147 @@
+#include "bindings/graph_builder.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "ops/aten.h"
+#include "support/error.h"
+
+namespace flyback {
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+Expr expr_of(nb::handle value) {
+  return nb::isinstance<Expr>(value) ? nb::cast<const Expr&>(value) : Expr(nb::cast<std::int64_t>(value));
+}
+
+std::vector<Expr> exprs_of(nb::handle values) {
+  std::vector<Expr> exprs;
+  for (nb::handle value : values) exprs.push_back(expr_of(value));
+  return exprs;
+}
+
+Argument argument_of(nb::handle value);
+
+Argument list_of(nb::handle values) {
+  Argument::List list;
+  for (nb::handle value : values) list.push_back(argument_of(value));
+  return {std::move(list)};
+}
+
+Argument argument_of(nb::handle value) {
+  if (nb::isinstance<ValueRef>(value)) return {nb::cast<ValueRef>(value)};
+  if (value.is_none()) return {};
+  if (nb::isinstance<nb::bool_>(value)) return {nb::cast<bool>(value)};
+  if (std::int64_t integer = 0; nb::isinstance<nb::int_>(value) && nb::try_cast(value, integer)) return {integer};
+  if (nb::isinstance<nb::float_>(value)) return {nb::cast<double>(value)};
+  if (nb::isinstance<nb::list>(value) || nb::isinstance<nb::tuple>(value)) return list_of(value);
+  if (nb::isinstance<nb::dict>(value)) return list_of(nb::borrow<nb::dict>(value).values());
+  if (nb::isinstance<Expr>(value)) return {nb::cast<Expr>(value)};
+  if (std::string text; nb::isinstance<nb::str>(value) && nb::try_cast(value, text)) return {std::move(text)};
+  if (DType dtype{}; nb::try_cast(value, dtype, /*convert=*/false)) return {dtype};
+  return {OpaqueArgument{}};
+}
+
+ValueRef add_value(AtenGraph& graph, AtenValue::Kind kind) {
+  graph.values.emplace_back().kind = kind;
+  return {static_cast<int>(graph.values.size()) - 1};
+}
+
+ValueRef add_tensor(AtenGraph& graph, DType dtype, Device device, nb::handle sizes, nb::handle strides,
+                    nb::handle offset, int storage) {
+  const ValueRef added = add_value(graph, AtenValue::Kind::Tensor);
+  AtenValue& value = graph.values.back();
+  value.dtype = dtype;
+  value.device = device;
+  value.layout = {exprs_of(sizes), exprs_of(strides), expr_of(offset)};
+  value.storage = storage;
+  return added;
+}
+
+ValueRef add_integer(AtenGraph& graph, nb::handle integer) {
+  const ValueRef added = add_value(graph, AtenValue::Kind::Integer);
+  graph.values.back().integer = expr_of(integer);
+  return added;
+}
+
+Expr add_symbol(AtenGraph& graph, std::optional<std::int64_t> low, std::optional<std::int64_t> high,
+                std::int64_t hint) {
+  const Interval unbounded;
+  return Expr::symbol(graph.symbol_count++, {low.value_or(unbounded.low), high.value_or(unbounded.high)}, hint);
+}
+
+void add_node(AtenGraph& graph, std::string op, std::vector<std::string> names, const nb::list& arguments,
+              const std::vector<ValueRef>& results, bool mutates) {
+  FLYBACK_ASSERT(names.size() == arguments.size(), "each argument of ", op, " needs a name");
+  AtenNode& node = graph.nodes.emplace_back();
+  node.op = std::move(op);
+  node.mutates = mutates;
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    node.arguments.push_back({std::move(names[i]), argument_of(arguments[i])});
+  }
+  for (const ValueRef result : results) node.results.push_back(result.value);
+}
+
+void bind_enums(nb::module_& module) {
+  nb::enum_<DType>(module, "DType")
+      .value("Bool", DType::Bool)
+      .value("UInt8", DType::UInt8)
+      .value("Int8", DType::Int8)
+      .value("Int16", DType::Int16)
+      .value("Int32", DType::Int32)
+      .value("Int64", DType::Int64)
+      .value("Float16", DType::Float16)
+      .value("BFloat16", DType::BFloat16)
+      .value("Float32", DType::Float32)
+      .value("Float64", DType::Float64)
+      .value("Other", DType::Other);
+  nb::enum_<Device>(module, "Device")
+      .value("Cpu", Device::Cpu)
+      .value("Cuda", Device::Cuda)
+      .value("Other", Device::Other);
+}
+
+void bind_expr(nb::module_& module) {
+  nb::class_<Expr>(module, "Expr")
+      .def(nb::init<std::int64_t>())
+      .def_prop_ro("constant",
+                   [](const Expr& e) { return e.is_constant() ? std::optional(e.constant()) : std::nullopt; })
+      .def_prop_ro("low", [](const Expr& e) { return e.range().low; })
+      .def("__add__", [](const Expr& a, const Expr& b) { return a + b; })
+      .def("__sub__", [](const Expr& a, const Expr& b) { return a - b; })
+      .def("__mul__", [](const Expr& a, const Expr& b) { return a * b; })
+      .def("__floordiv__", [](const Expr& a, const Expr& b) { return floor_div(a, b); })
+      .def("__mod__", [](const Expr& a, const Expr& b) { return mod(a, b); })
+      .def("ceil_div", [](const Expr& a, const Expr& b) { return ceil_div(a, b); })
+      .def("min", [](const Expr& a, const Expr& b) { return min(a, b); })
+      .def("max", [](const Expr& a, const Expr& b) { return max(a, b); })
+      .def("__repr__", [](const Expr& e) { return to_string(e); });
+}
+
+}  // namespace
+
+void bind_graph_builder(nb::module_& module) {
+  bind_enums(module);
+  bind_expr(module);
+  nb::class_<ValueRef>(module, "ValueRef").def_ro("value", &ValueRef::value);
+  nb::class_<AtenGraph>(module, "AtenGraph")
+      .def(nb::init<>())
+      .def_ro("symbol_count", &AtenGraph::symbol_count)
+      .def_rw("allow_tf32", &AtenGraph::allow_tf32)
+      .def_rw("deterministic", &AtenGraph::deterministic)
+      .def("add_symbol", add_symbol, "low"_a.none(), "high"_a.none(), "hint"_a)
+      .def("add_tensor", add_tensor)
+      .def("add_integer", add_integer)
+      .def("add_object", [](AtenGraph& graph) { return add_value(graph, AtenValue::Kind::Object); })
+      .def("add_none", [](AtenGraph& graph) { return add_value(graph, AtenValue::Kind::None); })
+      .def("add_input", [](AtenGraph& graph, ValueRef input) { graph.inputs.push_back(input.value); })
+      .def("add_node", add_node)
+      .def(
+          "add_output", [](AtenGraph& graph, nb::handle output) { graph.outputs.push_back(argument_of(output)); },
+          "output"_a.none());
+}
+
+}  // namespace flyback
