@@ -22,8 +22,9 @@ def _draw_speed(axes: Any, title: str, rows: Rows) -> None:
             bar = axes.barh(y, speedup - 1, left=1, color=_WIN if speedup >= 1 else _LOSS)
             axes.bar_label(bar, [f"{speedup:.2f}x"], padding=3)
     known = [1, *filter(None, speedups.values())]
+    margin = 1.2 * (max(known) / min(known)) ** 0.15  # room for the labels
     axes.set_xscale("log", base=2)
-    axes.set_xlim(min(known) / 1.4, max(known) * 1.4)
+    axes.set_xlim(min(known) / margin, max(known) * margin)
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(speedups)), speedups)
