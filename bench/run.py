@@ -76,7 +76,7 @@ def _import_for_workers(with_models: bool) -> None:
 
 def _run(contest: Contest, names: list[str], settings: Settings, path: Path | None) -> results.Rows:
     start = time.monotonic()
-    context = contest.describe() | {
+    context: results.Row = contest.describe() | {
         "date": datetime.date.today().isoformat(),
         "jobs": settings.jobs,
         "rounds": settings.rounds,

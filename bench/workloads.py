@@ -96,9 +96,9 @@ def _model(name: str, device: str, dtype: torch.dtype) -> Work:
             )
         )
     elif base == "vit":
-        model = hf.ViTForImageClassification(hf.ViTConfig(num_labels=1000))
+        model = hf.ViTForImageClassification(hf.ViTConfig(num_labels=1000))  # type: ignore[call-arg]
     elif base == "resnet":
-        model = hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000))
+        model = hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000))  # type: ignore[call-arg]
     else:
         raise KeyError(name)
     if base in ("vit", "resnet"):
