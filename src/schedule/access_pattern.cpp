@@ -33,7 +33,9 @@ int find_transposed_axis(const Kernel& kernel, std::vector<Access> accesses, int
   if (kernel.axes[vector_axis].extent.hint() < kShortestTiledSide) return best;
   for (int axis = 0; axis < vector_axis; ++axis) {
     const double bytes = contiguous_bytes(accesses, axis);
-    if (bytes > most && kernel.axes[axis].extent.hint() >= kShortestTiledSide) std::tie(best, most) = {axis, bytes};
+    if (bytes <= most || kernel.axes[axis].extent.hint() < kShortestTiledSide) continue;
+    best = axis;
+    most = bytes;
   }
   return best;
 }
