@@ -1,0 +1,27 @@
+// What the printers of both IRs share.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+#include "ir/op.h"
+#include "plan/expr.h"
+
+namespace flyback {
+
+// The shortest text that reads back as the same bits of `dtype`.
+std::string scalar_text(const Scalar& value, DType dtype);
+
+// Gathers symbols, to declare each once.
+class SymbolDeclarations {
+ public:
+  void add(const Expr& e);
+  [[nodiscard]] int count() const { return lines_.empty() ? 0 : lines_.rbegin()->first + 1; }
+  [[nodiscard]] std::string text() const;
+
+ private:
+  std::map<int, std::string> lines_;
+};
+
+}  // namespace flyback
