@@ -52,6 +52,7 @@ class Slot:
 class AtenGraph:
     allow_tf32: bool
     deterministic: bool
+    default_dtype: DType
     @property
     def symbol_count(self) -> int: ...
     def add_symbol(self, low: int | None, high: int | None, hint: int) -> Expr: ...

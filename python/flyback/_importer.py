@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 
 from flyback import _torch
 from flyback._core import AtenGraph, Expr, InputError, Slot, ValueRef
-from flyback._schemas import schema_of
+from flyback._schemas import DTYPES, schema_of
 from flyback._sizes import Sizes, UnknownSizeError
 from flyback._values import OPAQUE, Values, leaves, with_leaves
 
@@ -63,6 +63,7 @@ class _Importer:
     def run(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Imported:
         self._graph.allow_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
         self._graph.deterministic = torch.are_deterministic_algorithms_enabled()
+        self._graph.default_dtype = DTYPES[torch.get_default_dtype()]
         self._add_placeholders(gm.graph.find_nodes(op="placeholder"), example_inputs)
         for node in gm.graph.nodes:
             if node.op == "call_function":

@@ -4,6 +4,7 @@ A plan learns a symbol's value only by reading it: as a whole size, stride or in
 result. So an expression is usable only once `bind` has been given values that determine it.
 """
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -49,12 +50,7 @@ class Sizes:
         self._known: dict[sympy.Expr, Expr] = {}
         self._multiples: dict[sympy.Expr, tuple[int, Expr]] = {}  # s: (2, e), where 2 * s is e
         self._stand_ins: dict[sympy.Expr, sympy.Dummy] = {}  # for wholes whose parts are unknown
-        self._offset_guesses: dict[sympy.Expr, sympy.Integer] = {}
-
-    @property
-    def unknowns_met(self) -> int:
-        """Grows whenever a value brings something that earlier values did not determine."""
-        return self._graph.symbol_count + len(self._offset_guesses)
+        self._offset_parts: dict[sympy.Expr, sympy.Dummy] = {}
 
     def translate(self, value: Integer) -> int | Expr:
         if isinstance(value, int):
@@ -71,20 +67,26 @@ class Sizes:
         return translated
 
     def translate_offset(self, value: Integer) -> int | Expr:
-        """A storage offset is only ever subtracted from its views', so any fixed guess serves for an unknown part."""
+        """An unknown part of a storage offset gets a symbol that never has a value.
+
+        It cancels when a tensor's offset is taken from its views'. Where it does not, the host makes the view.
+        """
         if isinstance(value, int):
             return value
+        if not self._offset_parts:
+            with contextlib.suppress(UnknownSizeError):
+                return self.translate(value)
+        expression = self._expression_of(value)
+        for part, stand_in in self._offset_parts.items():
+            expression = expression.xreplace({part: stand_in})
+        expression = self._with_stand_ins(expression)
         while True:
-            expression = self._expression_of(value)
             try:
-                if not self._offset_guesses:
-                    return self.translate(value)
-                return _plain(self._convert(self._with_stand_ins(expression.xreplace(self._offset_guesses))))
+                return _plain(self._convert(expression))
             except UnknownSizeError as unknown:
-                # Guesses change the functions around them, and the part must be named as the offset has it.
-                parts = [unknown.part] if expression.has(unknown.part) else expression.atoms(sympy.Function)
-                for part in parts:
-                    self._offset_guesses[part] = sympy.Integer(_torch.traced_value(self._shape_env, part) or 0)
+                stand_in = self._offset_parts[unknown.part] = sympy.Dummy(integer=True)
+                self._known[stand_in] = self._new_symbol(unknown.part, is_extent=False)
+                expression = expression.xreplace({unknown.part: stand_in})
 
     def bind(self, integers: Sequence[torch.SymInt], extents: Sequence[torch.SymInt]) -> None:
         """Give symbols to what is new among values that the plan reads together. `extents` are never negative."""

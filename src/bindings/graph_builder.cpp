@@ -132,6 +132,7 @@ void bind_graph_builder(nb::module_& module) {
       .def_ro("symbol_count", &AtenGraph::symbol_count)
       .def_rw("allow_tf32", &AtenGraph::allow_tf32)
       .def_rw("deterministic", &AtenGraph::deterministic)
+      .def_rw("default_dtype", &AtenGraph::default_dtype)
       .def("add_symbol", add_symbol, "low"_a.none(), "high"_a.none(), "hint"_a)
       .def("add_tensor", add_tensor)
       .def("add_integer", add_integer)

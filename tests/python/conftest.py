@@ -1,0 +1,48 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("contract")
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # pytest-xdist's workers inherit the folder, and divide the cores.
+        torch.set_num_threads(max(2, torch.get_num_threads() // config.workerinput["workercount"]))
+        return
+    folder = tempfile.mkdtemp(prefix="flyback-tests-")
+    os.environ["FLYBACK_CACHE_DIR"] = folder
+    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def gpu():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return "cuda"
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    return request.getfixturevalue("gpu") if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    folder = tmp_path / "cache"
+    monkeypatch.setenv("FLYBACK_CACHE_DIR", str(folder))
+    return folder
+
+
+@pytest.fixture
+def data_dependent_sizes():
+    with torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True):
+        yield

@@ -1,0 +1,108 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from contract import Comparison, check, counting
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from flyback._compile import compile_graph
+from flyback._options import Options
+
+
+def test_one_build_serves_many_sizes(device):
+    fn = lambda x, w: F.layer_norm(x * w, x.shape[-1:]).softmax(0)
+    calls = [[torch.randn(m, n, device=device), torch.randn(n, device=device)] for m, n in [(5, 37), (9, 130), (3, 7)]]
+    _, *later = check(fn, *calls, dynamic=True)
+    assert [counts.kernels_built + counts.cache_hits for counts in later] == [0, 0]
+
+
+def test_sizes_stop_being_multiples_of_16(device):
+    shapes = [(32, 64), (48, 128), (32, 67), (21, 64), (32, 64), (19, 35)]
+    counts = check(lambda x: (x.exp(), x.sum(1)), *([torch.randn(s, device=device)] for s in shapes), dynamic=True)
+    assert [c.kernels_built + c.cache_hits for c in (counts[1], counts[4], counts[5])] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("offsets", [(0, 1, 3, 16), (3, 0, 5)], ids=["aligned first", "misaligned first"])
+def test_inputs_at_any_address(device, dynamic, offsets):
+    def fn(x, y):
+        y.mul_(2)
+        return x[1:] + y[:-1], x.sum(1), x[2:, 8:]
+
+    def at(offset):
+        return torch.randn(600, device=device)[offset : offset + 512].view(8, 64)
+
+    check(fn, *([at(offset), at(offset)] for offset in offsets), dynamic=dynamic)
+
+
+def test_size_arithmetic(device):
+    def fn(x, n):
+        rows, columns = x.shape
+        return (
+            x.reshape(-1)[: rows * columns // 3] + n,
+            x[::2, 1::3] * (rows % 4),
+            x.new_ones(torch.sym_max(rows, n), torch.sym_min(columns, 6)),
+            torch.arange(0, rows**2, 3, device=x.device),
+            torch.cat([x, x[:2]]),
+            rows * 2 + n,
+        )
+
+    calls = [(torch.randn(m, k, device=device), n) for m, k, n in [(5, 8, 3), (7, 11, 9), (12, 5, 4)]]
+    check(fn, *calls, dynamic=True, exact=True)
+
+
+def test_sizes_that_pass_through_floats(device):
+    def fn(x):
+        n = x.shape[0]
+        return x[: int(n * 0.7)] * 2, x[math.ceil(n / 3) :] + 1, x / math.sqrt(n), n / 4, n > x.shape[1]
+
+    check(fn, *([torch.randn(n, 6, device=device)] for n in (10, 17, 4)), dynamic=True, fallbacks=None)
+
+
+def test_strides_are_dynamic_too(device):
+    calls = [[torch.randn(m, wide, device=device)[:, :n]] for m, n, wide in [(4, 6, 9), (7, 5, 32), (3, 16, 17)]]
+    check(lambda x: (x.t() * 2, x.amax(1)), *calls, dynamic=True)
+
+
+def test_float_argument_changes(device):
+    comparison = Comparison(lambda x, scale: x * scale + 1, dynamic=None)
+    for scale in (0.5, 1.25, -3.0):
+        assert comparison.run(torch.randn(40, device=device), scale).kernel_launches > 0
+
+
+def test_empty_and_single_sizes(device):
+    calls = [[torch.randn(n, 5, device=device)] for n in (4, 1, 0, 9)]
+    check(lambda x: (x.sum(0) + 1, x.cos()), *calls, dynamic=True)
+
+
+@pytest.mark.parametrize(
+    ("grow", "lengths"),
+    [(lambda a, b: torch.cat([a, a, a[:1]]), (9, 15)), (lambda a, b: torch.outer(a, b).flatten(), (12, 35))],
+    ids=["2a+1", "ab"],
+)
+def test_input_sized_by_symbols_that_no_input_gives(device, grow, lengths):
+    """A backward graph may have such an input. Here a traced graph loses the placeholders that bound its symbols."""
+
+    def fn(a, b):
+        grown = grow(a, b).clone()
+        return [grown.repeat(3).sin(), grown[1:] * 2]
+
+    def from_the_clone_on(gm):
+        cut = next(node for node in reversed(gm.graph.nodes) if node.target is torch.ops.aten.clone.default)
+        graph = torch.fx.Graph()
+        copies = {cut: graph.placeholder("grown")}
+        copies[cut].meta = cut.meta
+        nodes = list(gm.graph.nodes)
+        for node in nodes[nodes.index(cut) + 1 :]:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        return torch.fx.GraphModule(gm, graph), [cut.meta["val"]]
+
+    examples = torch.randn(4, device=device), torch.randn(3, device=device)
+    traced = make_fx(fn, tracing_mode="symbolic")(*examples)
+    compiled = compile_graph(*from_the_clone_on(traced), Options())
+    for length in lengths:
+        x = torch.randn(length, device=device)
+        with counting() as counts:
+            torch.testing.assert_close(compiled([x]), [x.repeat(3).sin(), x[1:] * 2])
+        assert counts.fallback_calls == 0

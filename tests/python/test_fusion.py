@@ -1,0 +1,83 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from contract import check
+
+import flyback
+from flyback import _core
+from flyback._backend import backend_for
+from flyback._options import Options
+
+ISAS = ["portable", "avx2", "avx512"]
+
+
+def layer_norm(x, y, w):
+    return F.layer_norm(x + y, x.shape[-1:], w, w)
+
+
+def softmax(x, y, w):
+    return (x * 0.125 + y).softmax(-1)
+
+
+def rms_norm_with_residual(x, y, w):
+    residual = x + y
+    return residual, residual * torch.rsqrt(residual.pow(2).mean(-1, keepdim=True) + 1e-6) * w
+
+
+def rotary_embedding(x, y, w):
+    first, second = x.chunk(2, -1)
+    return x * y.cos() + torch.cat([-second, first], -1) * y.sin()
+
+
+def gelu_in_pieces(x, y, w):
+    return 0.5 * x * (1 + torch.tanh(0.7978845608 * (x + 0.044715 * x.pow(3))))
+
+
+@pytest.mark.parametrize("fn", [layer_norm, softmax, rms_norm_with_residual, rotary_embedding, gelu_in_pieces])
+def test_is_one_kernel(device, fn):
+    def call(columns, dtype):
+        return [torch.randn(s, device=device, dtype=dtype) for s in [(3, 11, columns), (3, 11, columns), (columns,)]]
+
+    check(fn, call(256, torch.bfloat16), call(86, torch.float32), kernels=1)
+
+
+def test_views_cost_no_kernel(device):
+    check(lambda x: x.t().unsqueeze(0)[:, 1:].expand(2, -1, -1), [torch.randn(5, 7, device=device)], kernels=0)
+
+
+def test_repeated_layers_are_built_once(device, empty_cache):
+    def layers(x, weights):
+        for weight in weights:
+            x = F.layer_norm(x @ weight, [32]).relu()
+        return x
+
+    args = torch.randn(8, 32, device=device), [torch.randn(32, 32, device=device) for _ in range(6)]
+    (counts,) = check(layers, args, kernels=6)
+    assert counts.kernels_built == 1
+
+
+def test_reduction_gives_the_same_bits_every_time(device):
+    compiled = torch.compile(lambda x: (x.sum(), x.sum(0), x.var(1)), backend="flyback")
+    x = torch.randn(700, 1500, device=device)
+    first = compiled(x)
+    for _ in range(5):
+        torch.testing.assert_close(compiled(x), first, rtol=0, atol=0)
+
+
+def test_matrix_product_is_a_library_call_between_kernels(device):
+    fn = lambda x, w, b: F.gelu(F.linear(x.sin(), w, b))
+    args = [torch.randn(shape, device=device) for shape in [(9, 24), (40, 24), (40,)]]
+    check(fn, args, kernels=2)
+    assert [call.op for call in flyback.explain(fn, *args).library_calls] == ["aten.addmm.default"]
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_each_instruction_set(isa):
+    if ISAS.index(isa) > ISAS.index(_core.host_isa()):
+        pytest.skip(f"this processor lacks {isa}")
+
+    def fn(x, half, index):
+        return x.softmax(-1), x.argmax(0), (half * x.tanh()).half(), x[index].sum(0), (index * 3 % 5).int()
+
+    args = torch.randn(19, 75), torch.randn(75).bfloat16(), torch.randint(19, (37,))
+    check(fn, args, backend=backend_for(Options(), f"cpu-{isa}"))

@@ -1,0 +1,115 @@
+"""Input mutation, aliasing, strides and the lifetime of tensors."""
+
+import gc
+import weakref
+
+import torch
+import torch.nn.functional as F
+from contract import check
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from flyback import _core
+from flyback._compile import compile_graph
+from flyback._options import Options
+
+
+def test_inputs_are_updated_in_place(device):
+    def fn(x, y, count):
+        old = x * 1
+        x.add_(y)
+        y[1:3, ::2] = 0
+        count += 1
+        return old, x.sum(1)
+
+    check(fn, [torch.randn(5, 18, device=device), torch.randn(5, 18, device=device), torch.tensor(4, device=device)])
+
+
+def test_update_reads_the_old_values(device):
+    def fn(a, b, square):
+        held = a.clone()
+        a.copy_(b)
+        b.copy_(held)
+        square.copy_(square.t() + square.roll(1, 0))
+
+    check(fn, [torch.randn(shape, device=device) for shape in [(70,), (70,), (33, 33)]], exact=True)
+
+
+def test_update_of_a_view_leaves_its_gaps_alone(device):
+    check(lambda x: x.mul_(3), [torch.randn(9, 40, device=device)[1:8, 3:36:2]], exact=True)
+
+
+def test_inputs_that_share_memory(device):
+    def fn(a, b):
+        a.add_(1)
+        return b * 2
+
+    base = torch.randn(50, device=device)
+    check(fn, [base[:20], base[30:]], exact=True, fallbacks=None)
+    torch.compiler.reset()
+
+    # Copies of views have no base, which PyTorch needs in order to merge overlapping inputs.
+    eager = base.clone()
+    got = torch.compile(fn, backend="flyback")(base[:30], base[10:40])
+    torch.testing.assert_close((got, base), (fn(eager[:30], eager[10:40]), eager), rtol=0, atol=0)
+
+
+def test_outputs_alias_as_in_eager(device):
+    def fn(x):
+        y = x + 1
+        return x, x[2:], y, y, y.t(), y[1, 3:], x + 1, x.clone(), x.view(torch.int32)
+
+    check(fn, [torch.randn(4, 9, device=device)], exact=True, fallbacks=None)
+
+
+def test_outputs_have_eagers_strides(device):
+    def fn(image, matrix, row):
+        return (
+            image.relu(),
+            F.max_pool2d(image, 2),
+            image.contiguous(),
+            matrix * 2,
+            (row + 1).expand(4, -1),
+            matrix + row,
+        )
+
+    image = torch.randn(2, 5, 6, 8, device=device).contiguous(memory_format=torch.channels_last)
+    check(fn, [image, torch.randn(7, 12, device=device).t(), torch.randn(7, device=device)], exact=True)
+
+
+def test_broadcast_and_overlapping_inputs(device):
+    line = torch.randn(30, device=device)
+    check(lambda a, b: (a * b).sum(1), [line[:5].expand(13, 5), line.unfold(0, 5, 2)])
+
+
+def test_outputs_survive_later_calls(device):
+    compiled = torch.compile(lambda x: (x.softmax(0) + 1).softmax(1), backend="flyback")
+    inputs = [torch.randn(20, 30, device=device) for _ in range(4)]
+    outputs = [compiled(x) for x in inputs]
+    torch.testing.assert_close(outputs, [(x.softmax(0) + 1).softmax(1) for x in inputs])
+
+
+def test_constants_are_never_handed_out(device):
+    compiled = torch.compile(lambda x: (torch.tensor([1.0, 2.0], device=x.device), x + 1), backend="flyback")
+    x = torch.zeros(2, device=device)
+    compiled(x)[0].zero_()
+    assert compiled(x)[0].tolist() == [1.0, 2.0]
+
+
+def test_compiled_graph_is_boxed_and_keeps_nothing_alive(device):
+    x = torch.randn(6, device=device)
+    gm = make_fx(lambda x: [x.sin() + 1, None, 3, 2.5, True], tracing_mode="fake")(x)
+    compiled = compile_graph(gm, [x], Options())
+    assert type(compiled) is _core.CompiledGraph
+    assert vars(compiled)["_boxed_call"] is True
+    assert next(iter(compiled.timings)) == "import"
+    assert "build" in compiled.timings
+
+    inputs = [x.clone()]
+    watched = [weakref.ref(item) for item in (inputs[0], gm, next(iter(gm.graph.nodes)).meta["val"])]
+    del gm
+    result, *constants = compiled(inputs)
+    gc.collect()
+    torch.testing.assert_close(result, x.sin() + 1)
+    assert [(type(value), value) for value in constants] == [(type(None), None), (int, 3), (float, 2.5), (bool, True)]
+    assert inputs == []
+    assert [reference() for reference in watched] == [None] * 3

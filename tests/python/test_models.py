@@ -1,0 +1,184 @@
+"""Whole models, in which only matrix products, convolution and attention may be left to libraries."""
+
+import pytest
+import torch
+from contract import Comparison, counting
+
+transformers = pytest.importorskip("transformers")
+
+NO_FALLBACK = {"fallback": "error"}
+SMALL = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+
+
+def download(load, name, **options):
+    try:
+        return load(name, **options)
+    except Exception as error:  # The hub's clients raise many types.
+        pytest.skip(f"cannot download {name}: {type(error).__name__}: {error}")
+
+
+def assert_compiles_whole(model, *args, **kwargs):
+    counts = Comparison(model.eval(), options=NO_FALLBACK).run(*args, **kwargs)
+    assert counts.kernel_launches > 0
+    assert counts.fallback_calls == 0
+
+
+def padded_batch(device, vocabulary):
+    lengths = torch.tensor([[24], [9], [17]], device=device)
+    mask = (torch.arange(24, device=device) < lengths).long()
+    return {"input_ids": torch.randint(1, vocabulary, (3, 24), device=device) * mask, "attention_mask": mask}
+
+
+def random_model(name, device):
+    """At full width in bfloat16 on a GPU; small and in float32 on the CPU."""
+    size = SMALL if device == "cpu" else {}
+    words = {"vocab_size": 500} if device == "cpu" else {}
+    if name == "gpt2":
+        size = {"n_embd": 64, "n_layer": 2, "n_head": 4} if size else {"n_layer": 6}
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**size, **words, bos_token_id=0, eos_token_id=0))
+    elif name == "llama":
+        size = size or {
+            "hidden_size": 1024,
+            "intermediate_size": 2816,
+            "num_hidden_layers": 4,
+            "num_attention_heads": 8,
+        }
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**size, **words, num_key_value_heads=2))
+    elif name == "bert":
+        model = transformers.BertModel(transformers.BertConfig(**size, **words))
+    elif name == "vit":
+        model = transformers.ViTForImageClassification(transformers.ViTConfig(**size, num_labels=100))
+    else:
+        model = pytest.importorskip("timm").create_model("resnet18", zero_init_last=False)
+    return model.to(device, torch.float32 if device == "cpu" else torch.bfloat16).eval()
+
+
+def generate(model, prompt, cache, tokens, **options):
+    return model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        cache_implementation=cache,
+        min_new_tokens=tokens,
+        max_new_tokens=tokens,
+        do_sample=False,
+        pad_token_id=0,
+        disable_compile=True,
+        output_logits=True,
+        return_dict_in_generate=True,
+        **options,
+    )
+
+
+def assert_generates_as_eager(model, prompt, cache, tokens=5):
+    """Near-ties may flip a token, so the compiled run is made to follow eager's, and their logits are compared."""
+    eager = generate(model, prompt, cache, tokens)
+    follow = lambda row, so_far: [eager.sequences[row, len(so_far)].item()]
+    model.forward = torch.compile(model.forward, backend="flyback", fullgraph=True, options=NO_FALLBACK)
+    with counting() as counts:
+        got = generate(model, prompt, cache, tokens, prefix_allowed_tokens_fn=follow)
+    assert counts.kernel_launches > 0
+    assert counts.fallback_calls == 0
+    ours, theirs = torch.stack(got.logits), torch.stack(eager.logits)
+    assert (ours - theirs).norm() / theirs.norm() < (1e-5 if model.dtype == torch.float32 else 3e-2)
+    return ours.argmax(-1), theirs.argmax(-1)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "vit", "resnet"])
+def test_random_weights(device, name):
+    model = random_model(name, device)
+    if name in ("vit", "resnet"):
+        side = 64 if (name, device) == ("resnet", "cpu") else 224
+        assert_compiles_whole(model, torch.randn(2, 3, side, side).to(next(model.parameters())))
+    else:
+        cache = {} if name == "bert" else {"use_cache": False}
+        assert_compiles_whole(model, **padded_batch(device, 500), **cache)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_generate_with_random_weights(device, name, cache):
+    assert_generates_as_eager(random_model(name, device), torch.randint(3, 500, (2, 7), device=device), cache)
+
+
+@torch.no_grad()
+def test_static_cache_is_updated_in_place_and_never_copied(device):
+    def step(keys, position, new):
+        keys.index_copy_(2, position, new * 2)
+        return (new @ keys.transpose(2, 3)).amax()
+
+    keys = torch.zeros(1, 4, 8192, 128, device=device)
+    position, new = torch.tensor([5], device=device), torch.ones(1, 4, 1, 128, device=device)
+    compiled = torch.compile(step, backend="flyback", fullgraph=True, options=NO_FALLBACK)
+    assert compiled(keys, position, new) == 256
+    assert keys.count_nonzero() == keys[:, :, 5].count_nonzero() == 512
+    assert largest_allocation(device, lambda: compiled(keys, position + 1, new)) < keys.nbytes / 8
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+@torch.no_grad()
+def test_decoding_never_copies_a_static_cache(device, name):
+    model = random_model(name, device)
+    cache = transformers.StaticCache(model.config, max_cache_len=1000)
+    model(torch.randint(500, (16, 4), device=device), past_key_values=cache)
+    addresses = [layer.keys.data_ptr() for layer in cache.layers]
+    compiled = torch.compile(model, backend="flyback", fullgraph=True, options=NO_FALLBACK)
+    decode = lambda: compiled(torch.randint(500, (16, 1), device=device), past_key_values=cache)
+    decode()
+    largest = largest_allocation(device, decode)
+    assert [layer.keys.data_ptr() for layer in cache.layers] == addresses
+    assert cache.layers[-1].keys[0, 0].any(-1).nonzero().flatten().tolist() == list(range(6))
+    # Llama's own code repeats its grouped keys, which takes more memory than a copy would.
+    assert name == "llama" or largest < cache.layers[0].keys.nbytes / 2
+
+
+def largest_allocation(device, call):
+    """In bytes. On a GPU it is the rise in the peak, which is no smaller."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        call()
+    return max(event.cpu_memory_usage for event in profile.events())
+
+
+@pytest.mark.pretrained
+def test_pretrained_distilgpt2():
+    name = "distilbert/distilgpt2"
+    tokens = download(transformers.AutoTokenizer.from_pretrained, name)(
+        "The tide came in over the", return_tensors="pt"
+    )
+    assert_compiles_whole(download(transformers.AutoModelForCausalLM.from_pretrained, name), **tokens, use_cache=False)
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_pretrained_distilgpt2_generates(cache):
+    name = "distilbert/distilgpt2"
+    tokens = download(transformers.AutoTokenizer.from_pretrained, name)(
+        "The tide came in over the", return_tensors="pt"
+    )
+    model = download(transformers.AutoModelForCausalLM.from_pretrained, name)
+    ours, theirs = assert_generates_as_eager(model, tokens.input_ids, cache, tokens=12)
+    assert torch.equal(ours, theirs)
+
+
+@pytest.mark.pretrained
+def test_pretrained_bert_with_a_padded_batch():
+    name = "google-bert/bert-base-uncased"
+    sentences = ["Short.", "This sentence is a good deal longer than the first one, so the first is padded."]
+    tokens = download(transformers.AutoTokenizer.from_pretrained, name)(sentences, padding=True, return_tensors="pt")
+    assert_compiles_whole(download(transformers.AutoModel.from_pretrained, name), **tokens)
+
+
+@pytest.mark.pretrained
+def test_pretrained_vit():
+    model = download(transformers.AutoModelForImageClassification.from_pretrained, "google/vit-base-patch16-224")
+    assert_compiles_whole(model, torch.randn(1, 3, 224, 224))
+
+
+@pytest.mark.pretrained
+def test_pretrained_resnet():
+    model = download(pytest.importorskip("timm").create_model, "resnet18.a1_in1k", pretrained=True)
+    assert_compiles_whole(model, torch.randn(1, 3, 224, 224))

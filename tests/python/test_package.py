@@ -1,0 +1,97 @@
+"""Importing, options and the command line."""
+
+import importlib.metadata
+import pkgutil
+
+import pytest
+import torch
+from contract import check
+from processes import run_python, run_script
+
+import flyback
+from flyback._cli import main
+
+
+def test_import_loads_no_framework_and_no_gpu_library():
+    loaded = run_script("""
+        import sys, flyback
+        assert set(flyback.stats().values()) == {0}
+        print(*(name for name in ("torch", "triton", "sympy", "numpy") if name in sys.modules))
+        maps = open("/proc/self/maps").read()
+        print(*(name for name in ("libcuda", "libnvrtc", "libcublas", "libcupti", "/dev/nvidia") if name in maps))
+    """)
+    assert loaded == ""
+
+
+def test_entry_point_needs_no_import_and_loads_no_more_of_inductor_than_aot_eager():
+    extra = run_script("""
+        import sys, torch
+        def modules_after(backend):
+            torch.compile(lambda x: x.sin() + 1, backend=backend)(torch.ones(3))
+            return {name for name in sys.modules if name.startswith(("torch._inductor", "triton"))}
+        before = modules_after("aot_eager")
+        print(*modules_after("flyback") - before)
+        assert sys.modules["flyback"].stats()["kernel_launches"] == 1
+        assert not torch.cuda.is_initialized()
+    """)
+    assert extra == ""
+
+
+def test_public_names():
+    assert [module.name for module in pkgutil.iter_modules(flyback.__path__) if module.name[0] != "_"] == []
+    assert {name for name in vars(flyback) if name[0] != "_"} == set(flyback.__all__) - {"__version__"}
+    assert flyback.__version__ == importlib.metadata.version("flyback")
+    assert list(flyback.stats()) == ["kernel_launches", "fallback_calls", "kernels_built", "cache_hits"]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"mode": "max-autotune"}, {"mode": "reduce-overhead"}, {"options": {"mode": "max-autotune", "fallback": "allow"}}],
+)
+def test_accepted_options(settings):
+    check(lambda x: x + 1, [torch.randn(5)], kernels=1, **settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"options": {"fallbak": "error"}}, "no option 'fallbak'.*'fallback', 'mode'"),
+        ({"options": {"fallback": True}}, "'fallback' cannot be True.*'allow', 'error'"),
+        ({"mode": "fastest"}, "'mode' cannot be 'fastest'.*'max-autotune'"),
+    ],
+)
+def test_bad_option_is_named_with_the_valid_ones(settings, message):
+    with pytest.raises(Exception, match=message) as raised:
+        torch.compile(lambda x: x + 1, backend="flyback", **settings)(torch.ones(2))
+    assert isinstance(raised.value.inner_exception, flyback.InputError)
+
+
+def test_doctor():
+    result = run_python("-m", "flyback", "doctor")
+    assert result.returncode == 0, result.stderr
+    findings = dict(line.split(": ", 1) for line in result.stdout.splitlines() if ": " in line)
+    assert {"flyback", "PyTorch", "host compiler", "CPU", "NVRTC", "cache"} <= set(findings)
+    assert "not usable" not in findings["host compiler"]
+    assert torch.version.cuda is None or "not usable" not in findings["NVRTC"]
+
+
+def test_doctor_names_a_missing_compiler(monkeypatch, capsys):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    main(["doctor"])
+    assert "not usable: CXX names 'no-such-compiler'" in capsys.readouterr().out
+
+
+def test_cache_command(empty_cache, capsys):
+    check(lambda x: x + 1, [torch.randn(5)])
+    (empty_cache / "notes.txt").write_text("not an entry")
+    for arguments, entries in [(["cache"], 1), (["cache", "clear"], 0), (["cache"], 0)]:
+        assert main(arguments) == 0
+        assert f"{empty_cache}, {entries} entries" in capsys.readouterr().out
+    assert (empty_cache / "notes.txt").exists()
+
+
+@pytest.mark.parametrize("arguments", [[], ["frobnicate"], ["cache", "purge"]])
+def test_bad_command(arguments, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    assert "usage: flyback" in capsys.readouterr().err
