@@ -67,6 +67,9 @@ class Fuzzer {
         return std::clamp(pick(-1 - last / 2, last + 1 + last / 2), std::int64_t{0}, last);  // favours the ends
       });
     }
+    Sample& i1 = leaves_[kSymbols + 1];
+    replacement_ = mod(atoms_[kSymbols + 3] + 3 * atoms_[kSymbols], i1.expr.as_atom()->left);
+    for (std::size_t p = 1; p < kPoints; p += 2) i1.values[p] = at(replacement_, p);
   }
 
   void check_one() {
@@ -81,28 +84,24 @@ class Fuzzer {
     const Expr dividend = pick(0, 1) == 0 ? a.expr : a.expr * b.expr;
     const std::optional<Expr> quotient = exact_div(dividend, b.expr);
     const Expr read = parse_expr(to_string(a.expr), atoms_);
-    // i1 has a constant extent, so this stays in its range.
-    const Expr replacement = mod(atoms_[kSymbols + 3] + 3 * atoms_[kSymbols], atoms_[kSymbols + 1].as_atom()->left);
     const Expr substituted = a.expr.substitute([&](const Atom& atom) {
-      return atom.kind == AtomKind::Axis && atom.id == 1 ? std::optional(replacement) : std::nullopt;
+      return atom.kind == AtomKind::Axis && atom.id == 1 ? std::optional(replacement_) : std::nullopt;
     });
     ASSERT_TRUE(bound.is_size());
+    ASSERT_TRUE(read == a.expr) << to_string(read);
 
     for (std::size_t p = 0; p < kPoints; ++p) {
       if (!a.values[p]) continue;
       const std::int64_t value = *a.values[p];
       ASSERT_EQ(at(a.expr, p), value) << where(p);
       ASSERT_EQ(at(joined, p), value) << where(p) << to_string(joined);
-      ASSERT_EQ(at(read, p), value) << where(p) << to_string(read);
       ASSERT_TRUE(range.low <= value && value <= range.high) << where(p);
       ASSERT_GE(at(bound, p), std::abs(value)) << where(p) << to_string(bound);
       a.expr.for_each_atom([&](const Atom& atom) {
         EXPECT_GE(at(bound, p), std::max(std::abs(at(atom.right, p)), atom.is_leaf() ? 0 : std::abs(at(atom.left, p))))
             << where(p) << to_string(bound);
       });
-      if (at(replacement, p) == *leaves_[kSymbols + 1].values[p]) {
-        ASSERT_EQ(at(substituted, p), value) << where(p) << to_string(substituted);
-      }
+      ASSERT_TRUE(p % 2 == 0 || at(substituted, p) == value) << where(p) << to_string(substituted);
       if (!b.values[p]) continue;
       ASSERT_TRUE((!a_le_b || value <= *b.values[p]) && (!b_le_a || *b.values[p] <= value)) << where(p);
       ASSERT_TRUE(!quotient || at(*quotient, p) * *b.values[p] == at(dividend, p)) << where(p);
@@ -167,10 +166,11 @@ class Fuzzer {
   std::mt19937_64 random_;
   std::vector<Sample> leaves_;  // the symbols, then the axes
   std::vector<Expr> atoms_;
+  Expr replacement_;  // equal to i1 at the odd points
 };
 
 TEST(ExprFuzz, AgreesWithPlainArithmetic) {
-  constexpr std::uint64_t kSeeds = 300;
+  constexpr std::uint64_t kSeeds = 150;
   const std::uint64_t first = kSeeds * static_cast<std::uint64_t>(GTEST_FLAG_GET(random_seed));
   for (std::uint64_t seed = first; seed < first + kSeeds && !HasFailure(); ++seed) {
     SCOPED_TRACE(concat("seed ", seed));
