@@ -1,0 +1,79 @@
+// How a kernel runs on the CPU: its loops, its vectors and its work items. Plain arithmetic, with no text.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "ir/loop.h"
+#include "plan/specialisation.h"
+
+namespace flyback {
+
+enum class CpuLoops : std::uint8_t {
+  Pointwise,
+  Transposed,   // pointwise, by tiles
+  Rows,         // lanes lie along a reduced axis
+  Columns,      // lanes lie along another axis, and each vector makes its passes in registers
+  ColumnTiles,  // the same, but each pass sweeps a run of vectors, so that memory is read in long stretches
+};
+
+// One sweep over the reduced axes. A kernel without any has none.
+struct CpuPass {
+  std::vector<int> reduces;
+  std::vector<int> checks;
+  std::vector<int> writes;
+  std::vector<int> kept;  // costly values that it leaves in scratch for a later pass
+  int cost = 0;           // roughly, in instructions for each vector
+};
+
+// An axis that work items divide among themselves, `step` points to each.
+struct ItemAxis {
+  int axis = -1;
+  std::int64_t step = 1;
+};
+
+struct CpuSchedule {
+  CpuLoops loops = CpuLoops::Pointwise;
+  int vector_bytes = 16;
+  int lanes = 1;
+  int vector_axis = -1;
+  int transposed_axis = -1;
+
+  // By instruction: its type, or i32 for an i64 that always fits, since one 64-bit vector halves the lanes.
+  std::vector<DType> held;
+  DType index_type = DType::Int32;  // of an index that is computed for each lane
+
+  std::vector<ItemAxis> item_axes;  // outermost first
+  std::vector<int> serial_axes;     // looped over inside an item, since writes may collide along them
+  std::int64_t longest_run = 0;     // the most neighbouring items that are done in one sweep; 0 for any number
+
+  std::vector<CpuPass> passes;
+  std::vector<int> final_checks;  // those that belong to no pass
+  std::vector<int> final_writes;
+
+  // Places in scratch, in bytes. By instruction: kept values, and the tiles of transposed loads. By write: their tiles.
+  std::map<int, Expr> value_scratch;
+  std::map<int, Expr> write_scratch;
+  std::int64_t tile_pitch = 0;  // in elements
+  Expr kept_index;              // of a point's kept values
+
+  Expr work = 1;
+  Expr grain = 1;
+  Expr scratch_bytes;
+};
+
+CpuSchedule cpu_schedule(const Kernel& kernel, const Specialisation& parameters, CpuIsa isa);
+
+// The type in which an Apply works: that in which it holds its result, or for a comparison its wider operand.
+DType working_type(const Kernel& kernel, const CpuSchedule& schedule, int instr);
+
+// The instructions whose values a pass, or what follows the last one, must have.
+std::vector<int> needs_of(const Kernel& kernel, const CpuPass& pass);
+std::vector<int> final_needs_of(const Kernel& kernel, const CpuSchedule& schedule);
+
+// Such as "rows, 3 passes, 1 kept, 8 lanes".
+std::string to_string(const CpuSchedule& schedule);
+
+}  // namespace flyback
