@@ -9,6 +9,7 @@ from flyback import _torch
 from flyback._compile import compile_graph
 from flyback._decompositions import decompositions
 from flyback._options import Options, parse_options
+from flyback._stride_repairs import repair_interpolation, scatter_repairs
 
 
 def backend(
@@ -26,6 +27,7 @@ def backend_around(compiler: _torch.Compiler) -> _torch.Compiler:
     """A backend that gives each ATen graph, forward or backward, to `compiler`."""
 
     def flyback(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        return _torch.through_aot_autograd(gm, example_inputs, compiler, decompositions())
+        repair_interpolation(gm)
+        return _torch.through_aot_autograd(gm, example_inputs, compiler, decompositions() | scatter_repairs())
 
     return flyback

@@ -163,10 +163,28 @@ class _Importer:
         flat = [] if traced is None else list(leaves(traced))
         if _torch.takes_token(node) and flat:
             flat[0] = OPAQUE
+        symbols_before = self._graph.symbol_count
         results, result_arguments = self._values.add(flat, list(leaves(arguments)), is_view)
-        self._graph.add_node(op, names, arguments, results, mutates)
-        self._calls.append(Call(op, function, args, kwargs, node.meta.get("stack_trace")))
+        call = Call(op, function, args, kwargs, node.meta.get("stack_trace"))
+        self._calls.append(call)
+        if isinstance(traced, torch.SymInt) and self._graph.symbol_count == symbols_before:
+            found = self._graph.add_symbol(None, None, hint=0)
+            self._graph.add_node(op, names, arguments, [self._graph.add_integer(found)], mutates)
+            self._add_equality_check(call, found, expected=result_arguments[0])
+        else:
+            self._graph.add_node(op, names, arguments, results, mutates)
         return None if traced is None else with_leaves(traced, iter(result_arguments))
+
+    def _add_equality_check(self, source: Call, found: Expr, expected: Any) -> None:
+        """After `torch._check(n == 4)` tracing puts 4 for n everywhere, even in the assertion that was to prove it."""
+        check = Call("flyback.check_equal", _check_equal, [source.op, found, expected], {}, source.stack_trace)
+        self._graph.add_node(check.op, ("",) * len(check.args), check.args, [], False)
+        self._calls.append(check)
+
+
+def _check_equal(op: str, found: int, expected: int) -> None:
+    if found != expected:
+        raise InputError(f"Runtime assertion failed: {op} gave {found}, but the program requires {expected}")
 
 
 def _is_scalar_arithmetic(node: Node) -> bool:

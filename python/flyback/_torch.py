@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch._decomp import get_decompositions
 from torch._dynamo import eval_frame, pgo
@@ -16,12 +16,13 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 
 from flyback._core import InputError
 
-__all__ = ["HigherOrderOperator", "OpOverload", "get_decompositions"]
+__all__ = ["HigherOrderOperator", "OpOverload", "get_decompositions", "suggest_memory_format"]
 
 Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 

@@ -134,7 +134,7 @@ class Comparison:
             got = self._call(self.compiled, self.fn, copy.deepcopy(inputs))
         for part in got:
             assert_matches(got[part], eager[part], precise[part] if precise else None, part)
-        assert aliasing((got["input"], got["output"])) == aliasing((eager["input"], eager["output"]))
+        assert aliasing((got["input"], got["output"])) == aliasing((eager["input"], eager["output"])), "aliasing"
         assert_no_stray_writes(got["input"], eager["input"])
         return counts
 

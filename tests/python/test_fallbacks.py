@@ -127,7 +127,7 @@ def test_sizes_that_depend_on_data(device):
 @pytest.mark.usefixtures("data_dependent_sizes")
 def test_item(device):
     def fn(x, count, scale):
-        n = count.item()
+        n = (count + 0).item()  # Dynamo would guard on an input's own value.
         return x[:n] * 2, x.select(0, n)[1:] + n, x[n:].sum(0), x * scale.item()
 
     x = torch.randn(8, 5, device=device)
@@ -139,14 +139,14 @@ def test_item(device):
 @pytest.mark.parametrize("holds", [lambda n: n <= 4, lambda n: n == 4, lambda n: n % 2 == 0], ids=["<=", "==", "%"])
 def test_runtime_checks_are_kept(device, holds):
     def fn(x, count):
-        n = count.item()
+        n = (count + 0).item()
         torch._check(holds(n))
         return x.new_ones(n) * x.sum()
 
     x = torch.randn(5, device=device)
     comparison = Comparison(fn)
     comparison.run(x, torch.tensor(4))
-    with pytest.raises(RuntimeError):
+    with torch.no_grad(), pytest.raises(RuntimeError, match="Runtime assertion failed"):
         comparison.compiled(x, torch.tensor(7))
 
 
