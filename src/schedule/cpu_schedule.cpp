@@ -137,18 +137,19 @@ class Scheduler {
   }
 
   [[nodiscard]] bool needs_wide_indices() const {
-    const auto is_wide = [&](const Expr& index) { return lanes_->use(index) != LaneUse::Uniform && !is_small(index); };
-    const auto is_wide_address = [&](const Expr& index) {
-      return lanes_->use(index) == LaneUse::Scattered && !is_small(index);
+    const auto is_wide = [&](const Expr& index) {
+      return lanes_->use(index) == LaneUse::Scattered && !is_small(index) &&
+             !lane_step(kernel_, *lanes_, schedule_.vector_axis, index);
     };
+    const auto is_wide_test = [&](const Expr& test) { return !lanes_->is_uniform(std::vector{test}) && is_wide(test); };
     for (int i = 0; i < size(); ++i) {
       const Instr& instr = kernel_.body[i];
       if (instr.kind == InstrKind::Reduce && !is_small(instr.index)) return true;
       if (lanes_->is_uniform(i)) continue;
-      if (instr.kind == InstrKind::Load ? is_wide_address(instr.index) : is_wide(instr.index)) return true;
-      if (!lanes_->is_uniform(instr.guard) && std::ranges::any_of(instr.guard, is_wide)) return true;
+      if (instr.kind == InstrKind::Index ? !is_small(instr.index) : is_wide(instr.index)) return true;
+      if (std::ranges::any_of(instr.guard, is_wide_test)) return true;
     }
-    return std::ranges::any_of(kernel_.writes, [&](const Write& write) { return is_wide_address(write.index); });
+    return std::ranges::any_of(kernel_.writes, [&](const Write& write) { return is_wide(write.index); });
   }
 
   [[nodiscard]] bool needs_wide_values() const {
@@ -384,6 +385,16 @@ DType working_type(const Kernel& kernel, const CpuSchedule& schedule, int instr)
   const Instr& apply = kernel.body[instr];
   if (!info(apply.op).gives_bool) return schedule.held[instr];
   return std::max(schedule.held[apply.operands.front()], schedule.held[apply.operands.back()]);
+}
+
+std::optional<std::int64_t> lane_step(const Kernel& kernel, const Lanes& lanes, int axis, const Expr& index) {
+  constexpr std::int64_t kLongestStep = 1 << 24;
+  const LaneUse use = lanes.use(index);
+  if (use != LaneUse::Scattered) return use == LaneUse::Contiguous ? 1 : 0;
+  const auto stride = stride_along(index, axis);
+  if (!stride || !stride->is_constant() || std::abs(stride->constant()) > kLongestStep) return std::nullopt;
+  if (lanes.use(index - *stride * kernel.axis(axis)) != LaneUse::Uniform) return std::nullopt;
+  return stride->constant();
 }
 
 std::vector<int> needs_of(const Kernel& kernel, const CpuPass& pass) {

@@ -3,11 +3,13 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "ir/loop.h"
 #include "plan/specialisation.h"
+#include "schedule/access_pattern.h"
 
 namespace flyback {
 
@@ -68,6 +70,9 @@ CpuSchedule cpu_schedule(const Kernel& kernel, const Specialisation& parameters,
 
 // The type in which an Apply works: that in which it holds its result, or for a comparison its wider operand.
 DType working_type(const Kernel& kernel, const CpuSchedule& schedule, int instr);
+
+// How far `index` moves from lane to lane, if that is one small constant. Its lanes then need no 64-bit arithmetic.
+std::optional<std::int64_t> lane_step(const Kernel& kernel, const Lanes& lanes, int axis, const Expr& index);
 
 // The instructions whose values a pass, or what follows the last one, must have.
 std::vector<int> needs_of(const Kernel& kernel, const CpuPass& pass);

@@ -124,6 +124,19 @@ std::string BodyWriter::index(const Expr& index, DType type, bool as_vector) con
   return as_vector ? splat(text) : text;
 }
 
+std::string BodyWriter::vector_test(const Expr& test) const {
+  const auto step = lane_step(kernel_, lanes_, schedule_.vector_axis, test);
+  return step ? concat("fb::not_negative<N>(", index(test), ", ", *step, ")")
+              : concat("fb::not_negative(", vector_index(test), ")");
+}
+
+// A pointer, and each lane's distance from it.
+std::string BodyWriter::scattered_places(int buffer, const Expr& index) const {
+  const auto step = lane_step(kernel_, lanes_, schedule_.vector_axis, index);
+  return step ? concat(address(buffer, index), ", ", *step, " * fb::count_from<i32, N>(0)")
+              : concat("p", buffer, ", ", vector_index(index));
+}
+
 // The tests of `guard` that all lanes pass or fail together; empty if there are none.
 std::string BodyWriter::uniform_condition(const std::vector<Expr>& guard) const {
   std::vector<Expr> tests;
@@ -137,7 +150,7 @@ std::string BodyWriter::lane_mask(const std::vector<Expr>& guard) const {
   std::vector<std::string> masks;
   if (in_tail()) masks.emplace_back("live");
   for (const Expr& test : guard) {
-    if (!lanes_.is_uniform(std::vector{test})) masks.push_back(concat("fb::not_negative(", vector_index(test), ")"));
+    if (!lanes_.is_uniform(std::vector{test})) masks.push_back(vector_test(test));
   }
   return join(masks, " & ");
 }
@@ -196,9 +209,7 @@ std::string BodyWriter::load(int instr) const {
     const std::string from = is_staged ? tile_address(concat("tile", instr)) : address(access.buffer, access.index);
     text = concat("fb::load<N>(", from, mask.empty() ? "" : ", ", mask, ")");
   } else {
-    const bool is_one_place = lanes_.use(access.index) == LaneUse::Uniform;
-    text = concat("fb::gather(", address(access.buffer, is_one_place ? access.index : 0), ", ",
-                  index(is_one_place ? 0 : access.index, schedule_.index_type, true), ", ",
+    text = concat("fb::gather(", scattered_places(access.buffer, access.index), ", ",
                   mask.empty() ? splat("true") : mask, ")");
   }
   const std::string condition = uniform_condition(access.guard);
@@ -222,6 +233,18 @@ void BodyWriter::emit_check(int instr) {
   }
 }
 
+// An integer divisor that no CheckDivisor has seen is checked at every point.
+void BodyWriter::check_bare_divisor(int instr) {
+  const Instr& op = kernel_.body[instr];
+  if ((op.op != Op::Div && op.op != Op::Rem) || is_float(op.type)) return;
+  const int divisor = op.operands[1];
+  const Instr& source = kernel_.body[divisor];
+  if (source.kind == InstrKind::CheckDivisor) return;
+  if (source.kind == InstrKind::Constant && source.value != Scalar(std::int64_t{0})) return;
+  const std::string active = !is_vector(divisor) ? "true" : in_tail() ? "live" : splat("true");
+  code_.line("if (!fb::check_divisor(v", divisor, ", ", active, ")) return fb::kDivisionByZero;");
+}
+
 void BodyWriter::emit(int instr) {
   const Instr& step = kernel_.body[instr];
   const DType type = schedule_.held[instr];
@@ -229,10 +252,9 @@ void BodyWriter::emit(int instr) {
     case InstrKind::Constant: return define(instr, c_literal(step.value, type));
     case InstrKind::Index: return define(instr, index(step.index, type, is_vector(instr)));
     case InstrKind::Test:
-      return define(instr, is_vector(instr) ? concat("fb::not_negative(", vector_index(step.index), ")")
-                                            : concat(index(step.index), " >= 0"));
+      return define(instr, is_vector(instr) ? vector_test(step.index) : concat(index(step.index), " >= 0"));
     case InstrKind::Load: return define(instr, load(instr));
-    case InstrKind::Apply: return define(instr, apply(instr));
+    case InstrKind::Apply: check_bare_divisor(instr); return define(instr, apply(instr));
     case InstrKind::Convert: return define(instr, convert(instr));
     case InstrKind::Round:
       return define(instr,
@@ -256,9 +278,7 @@ void BodyWriter::write(int number) {
     const std::string to = is_staged ? tile_address(concat("out_tile", number)) : address(access.buffer, access.index);
     code_.line("fb::", verb, "(", to, ", ", stored, in_tail() ? ", count);" : ");");
   } else {
-    const bool is_one_place = lanes_.use(access.index) == LaneUse::Uniform;
-    code_.line("fb::scatter_", verb, "(", address(access.buffer, is_one_place ? access.index : 0), ", ",
-               index(is_one_place ? 0 : access.index, schedule_.index_type, true), ", ", stored,
+    code_.line("fb::scatter_", verb, "(", scattered_places(access.buffer, access.index), ", ", stored,
                in_tail() ? ", count);" : ", N);");
   }
 }

@@ -67,11 +67,14 @@ class BodyWriter {
 
   void emit(int instr);
   void emit_check(int instr);
+  void check_bare_divisor(int instr);
   [[nodiscard]] std::string apply(int instr) const;
   [[nodiscard]] std::string convert(int instr) const;
   [[nodiscard]] std::string load(int instr) const;
   [[nodiscard]] std::string scalar_leaf(const Atom& atom) const;
   [[nodiscard]] std::string vector_index(const Expr& index) const;
+  [[nodiscard]] std::string vector_test(const Expr& test) const;
+  [[nodiscard]] std::string scattered_places(int buffer, const Expr& index) const;
   [[nodiscard]] std::string uniform_condition(const std::vector<Expr>& guard) const;
   [[nodiscard]] std::string lane_mask(const std::vector<Expr>& guard) const;
   [[nodiscard]] std::string address(int buffer, const Expr& index) const;

@@ -424,6 +424,14 @@ FB_INLINE V index_max(A a, B b) {
   return greater(filled<V>(a), filled<V>(b));
 }
 
+// The lanes where first + step * lane is not negative.
+template <int N>
+FB_INLINE Vec<bool, N> not_negative(i64 first, int step) {
+  using T = Element<Vec<bool, N>>;
+  constexpr i64 kFar = 1 << 30;  // beyond what the steps add up to
+  return not_negative(static_cast<T>(index_max(index_min(first, kFar), -kFar)) + step * count_from<T, N>(0));
+}
+
 // False if an active lane is outside [0, extent). The other lanes become 0.
 template <bool kWraps, class V>
 FB_INLINE bool check_index(V& index, i64 extent, Mask<V> active) {
