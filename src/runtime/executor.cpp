@@ -9,7 +9,7 @@
 #include "runtime/counters.h"
 #include "runtime/cpu/launch.h"
 #include "runtime/cuda/matmul.h"
-#include "runtime/program.h"
+#include "runtime/prepared_plan.h"
 #include "support/error.h"
 
 namespace flyback {
@@ -29,7 +29,7 @@ bool is_empty(Dims sizes) { return std::ranges::find(sizes, 0) != sizes.end(); }
 
 // All the memory that one run needs. It is kept for the next, so a steady loop allocates none.
 struct Executor::Frame {
-  explicit Frame(const Program& program)
+  explicit Frame(const PreparedPlan& program)
       : sizes(program.sizes),
         buffers(program.plan->buffers.size()),
         readings(std::max(program.plan->inputs.size(), program.most_results)),
@@ -320,7 +320,7 @@ class Executor::Run {
   }
 
   const Executor& executor_;
-  const Program& program_;
+  const PreparedPlan& program_;
   Host& host_;
   std::unique_ptr<Frame> frame_;
   RunCounts counts_;
@@ -329,7 +329,7 @@ class Executor::Run {
 };
 
 Executor::Executor(std::shared_ptr<const Plan> plan, int cuda_device)
-    : program_(std::make_unique<const Program>(std::move(plan), cuda_device)) {}
+    : program_(std::make_unique<const PreparedPlan>(std::move(plan), cuda_device)) {}
 
 Executor::~Executor() = default;
 

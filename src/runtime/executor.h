@@ -11,7 +11,7 @@
 
 namespace flyback {
 
-struct Program;
+struct PreparedPlan;
 
 // Any number of runs may be under way at once, on several threads or from within a host call.
 class Executor {
@@ -35,7 +35,7 @@ class Executor {
   [[nodiscard]] std::unique_ptr<Frame> take_frame() const;
   void return_frame(std::unique_ptr<Frame> frame) const;
 
-  std::unique_ptr<const Program> program_;
+  std::unique_ptr<const PreparedPlan> program_;
   mutable std::mutex mutex_;
   mutable std::vector<std::unique_ptr<Frame>> idle_frames_;
 };

@@ -1,4 +1,4 @@
-#include "runtime/program.h"
+#include "runtime/prepared_plan.h"
 
 #include <algorithm>
 #include <utility>
@@ -72,7 +72,7 @@ std::vector<bool> find_host_tensors(const Plan& plan) {
 
 class Preparer {
  public:
-  Preparer(Program& program, int cuda_device)
+  Preparer(PreparedPlan& program, int cuda_device)
       : program_(program),
         plan_(*program.plan),
         cuda_device_(cuda_device),
@@ -241,7 +241,7 @@ class Preparer {
     return *program_.gpu;
   }
 
-  Program& program_;
+  PreparedPlan& program_;
   const Plan& plan_;
   int cuda_device_;
   std::vector<BufferDemands> demands_;
@@ -253,7 +253,7 @@ class Preparer {
 
 }  // namespace
 
-Program::Program(std::shared_ptr<const Plan> source, int cuda_device)
+PreparedPlan::PreparedPlan(std::shared_ptr<const Plan> source, int cuda_device)
     : plan(std::move(source)), sizes(plan->symbol_count) {
   Preparer(*this, cuda_device).prepare_all();
 }

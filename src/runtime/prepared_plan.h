@@ -105,9 +105,9 @@ struct ReadyOutput {
   std::optional<std::size_t> same_as;  // an earlier output that is the same object
 };
 
-struct Program {
+struct PreparedPlan {
   // `cuda_device` is the ordinal of the plan's GPU, or -1.
-  Program(std::shared_ptr<const Plan> source, int cuda_device);
+  PreparedPlan(std::shared_ptr<const Plan> source, int cuda_device);
 
   std::shared_ptr<const Plan> plan;
   std::shared_ptr<Gpu> gpu;  // null if no step runs on one

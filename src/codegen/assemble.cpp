@@ -1,0 +1,111 @@
+#include "codegen/assemble.h"
+
+#include <algorithm>
+#include <cctype>
+#include <unordered_map>
+
+#include "codegen/emit.h"
+#include "schedule/specialise.h"
+#include "support/log.h"
+
+namespace flyback {
+namespace {
+
+// "fused_add_relu" for aten.add.Tensor and aten.relu.default. Only ops that flyback lowers reach a kernel, and only their
+// letters and digits reach its name.
+std::string kernel_name(const AtenGraph& aten, const std::vector<int>& origins) {
+  constexpr std::size_t kLongestName = 64;
+  std::string name = "fused";
+  std::vector<std::string> seen;
+  for (const int origin : origins) {
+    const std::string& op = aten.nodes[origin].op;
+    const std::size_t start = op.find('.') + 1;
+    std::string word;
+    for (const char letter : op.substr(start, op.find('.', start) - start)) {
+      if (std::isalnum(static_cast<unsigned char>(letter)) != 0 || (letter == '_' && !word.empty())) word += letter;
+    }
+    while (word.ends_with('_')) word.pop_back();
+    if (word.empty() || std::ranges::count(seen, word) > 0 || name.size() + word.size() >= kLongestName) continue;
+    name += "_" + word;
+    seen.push_back(std::move(word));
+  }
+  return name;
+}
+
+std::string identity_of(const Specialised& specialised) {
+  std::string key = to_string(specialised.kernel);
+  for (const Parameter& p : specialised.parameters) {
+    key += concat(static_cast<int>(p.kind), int{p.assumed.multiple_of_16}, int{p.assumed.equal_to_1},
+                  int{p.assumed.fits_32_bits});
+  }
+  return key;
+}
+
+class Assembler {
+ public:
+  Assembler(const Program& program, const AtenGraph& aten, const Facts& facts, const Target& target, Compiled& compiled)
+      : aten_(aten), target_(target), specialise_(program, facts), compiled_(compiled) {}
+
+  void add_launch(Task& task) {
+    Specialised specialised = specialise_(std::move(*task.kernel()));
+    const auto [known, is_new] = numbers_.emplace(identity_of(specialised), static_cast<int>(emitted_.size()));
+    if (is_new) add_kernel(specialised, kernel_name(aten_, task.origins));
+    const int number = known->second;
+    const Emitted& emitted = emitted_[number];
+    Launch launch{number, {}, specialised.in_plan(emitted.work), specialised.in_plan(emitted.grain),
+                  specialised.in_plan(emitted.scratch_bytes)};
+    launch.arguments = std::move(specialised.arguments);
+    compiled_.plan.steps.emplace_back(std::move(launch));
+    compiled_.launches.push_back({number, std::move(task.origins), emitted.schedule, std::move(task.refusals)});
+  }
+
+ private:
+  void add_kernel(const Specialised& specialised, const std::string& name) {
+    const Kernel& kernel = specialised.kernel;
+    verify(kernel);
+    const auto emit = kernel.device == Device::Cuda ? emit_cuda : emit_cpu;
+    Emitted& emitted = emitted_.emplace_back(emit(kernel, specialised.parameters, name, target_));
+    if (logging(LogLevel::Decisions)) log(LogLevel::Decisions, concat(name, ": ", emitted.schedule));
+    if (logging(LogLevel::Source)) log(LogLevel::Source, emitted.source);
+    compiled_.plan.kernels.push_back({name, kernel.device, specialised.parameters, emitted.block_threads, {}});
+    compiled_.sources.push_back(std::move(emitted.source));
+  }
+
+  const AtenGraph& aten_;
+  const Target& target_;
+  Specialiser specialise_;
+  Compiled& compiled_;
+  std::unordered_map<std::string, int> numbers_;
+  std::vector<Emitted> emitted_;
+};
+
+}  // namespace
+
+void assemble(Program program, const std::vector<MemorySteps>& memory, const AtenGraph& aten, const Facts& facts,
+              const Target& target, Compiled& compiled) {
+  Assembler assembler(program, aten, facts, target, compiled);
+  Plan& plan = compiled.plan;
+  const auto add_steps = [&](const std::vector<Step>& steps) { plan.steps.insert(plan.steps.end(), steps.begin(), steps.end()); };
+  for (std::size_t t = 0; t < program.tasks.size(); ++t) {
+    Task& task = program.tasks[t];
+    add_steps(memory[t].before);
+    if (auto* product = std::get_if<MatMul>(&task.work)) {
+      const bool on_gpu = program.buffers[product->out.buffer].device == Device::Cuda;
+      compiled.library_calls.push_back({task.origins[0], on_gpu ? "cuBLASLt" : "PyTorch"});
+      plan.steps.emplace_back(std::move(*product));
+    } else if (auto* call = std::get_if<HostCall>(&task.work)) {
+      if (call->is_library) compiled.library_calls.push_back({task.origins[0], "PyTorch"});
+      plan.steps.emplace_back(std::move(*call));
+    } else {
+      assembler.add_launch(task);
+    }
+    add_steps(memory[t].after);
+  }
+  add_steps(memory.back().before);
+  plan.symbol_count = program.symbol_count;
+  plan.buffers.assign(program.buffers.begin(), program.buffers.end());
+  plan.inputs = std::move(program.inputs);
+  plan.outputs = std::move(program.outputs);
+}
+
+}  // namespace flyback

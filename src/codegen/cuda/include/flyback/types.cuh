@@ -1,0 +1,92 @@
+// Element types in memory, and the types that kernels compute in. No CUDA header is included: they cost build time.
+#pragma once
+
+#define FB_INLINE static __device__ __forceinline__
+#define FB_METHOD __device__ __forceinline__
+#define FB_EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+
+namespace fb {
+
+using u8 = unsigned char;
+using i8 = signed char;
+using i16 = short;
+using i32 = int;
+using i64 = long long;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using f32 = float;
+using f64 = double;
+
+struct f16 {
+  unsigned short bits;
+};
+struct bf16 {
+  unsigned short bits;
+};
+
+template <class A, class B>
+constexpr bool kSame = false;
+template <class A>
+constexpr bool kSame<A, A> = true;
+template <class T>
+constexpr bool kIsFloat = kSame<T, f32> || kSame<T, f64>;
+
+template <class T>
+FB_INLINE T infinity() {
+  return __int_as_float(0x7f800000);
+}
+template <class T>
+FB_INLINE T nan() {
+  return __int_as_float(0x7fc00000);
+}
+
+// From memory to the compute type.
+template <class T>
+FB_INLINE auto widen(T x) {
+  if constexpr (kSame<T, bf16>) {
+    return __uint_as_float(u32{x.bits} << 16);
+  } else if constexpr (kSame<T, f16>) {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+    return wide;
+  } else if constexpr (sizeof(T) < 4 && !kSame<T, bool>) {
+    return i32{x};
+  } else {
+    return x;
+  }
+}
+
+template <class T>
+using Wide = decltype(widen(T{}));
+
+// Two half-precision values in a word. This conversion is faster than that of a single value.
+template <class T>
+FB_INLINE u32 narrow_pair(float low, float high) {
+  u32 word;
+  if constexpr (kSame<T, bf16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+}
+
+template <class T>
+FB_INLINE T narrow(Wide<T> x) {
+  if constexpr (kSame<T, bf16> || kSame<T, f16>) {
+    return {static_cast<unsigned short>(narrow_pair<T>(x, 0))};
+  } else {
+    return static_cast<T>(x);
+  }
+}
+
+template <class T>
+FB_INLINE Wide<T> round_to(Wide<T> x) {
+  if constexpr (kSame<T, bf16>) {
+    return __uint_as_float(narrow_pair<T>(0, x));
+  } else {
+    return widen(narrow<T>(x));
+  }
+}
+
+}  // namespace fb

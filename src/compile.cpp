@@ -1,0 +1,114 @@
+#include "compile.h"
+
+#include <chrono>
+
+#include "codegen/assemble.h"
+#include "codegen/headers.h"
+#include "passes/retarget.h"
+#include "schedule/elide_copies.h"
+#include "schedule/fusion.h"
+#include "schedule/memory.h"
+#include "schedule/split_reductions.h"
+#include "schedule/stages.h"
+#include "support/log.h"
+#include "toolchain/build.h"
+
+namespace flyback {
+namespace {
+
+// Times each pass from the end of the one before, and shows what it made.
+class PassLog {
+ public:
+  explicit PassLog(Compiled& compiled) : compiled_(compiled) {}
+
+  template <class Ir>
+  void done(const char* pass, const Ir& ir) {
+    const double seconds = std::chrono::duration<double>(Clock::now() - start_).count();
+    compiled_.timings.emplace_back(pass, seconds);
+    log(LogLevel::Timings, concat(pass, ": ", static_cast<std::int64_t>(seconds * 1e6), " us"));
+    if (logging(LogLevel::Source)) {
+      if (std::string text = to_string(ir); text != shown_) log(LogLevel::Source, shown_ = std::move(text));
+    }
+    start_ = Clock::now();
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  Compiled& compiled_;
+  Clock::time_point start_ = Clock::now();
+  std::string shown_;
+};
+
+void report_fallbacks(const AtenGraph& aten, const std::vector<Fallback>& fallbacks, bool refuse) {
+  if (fallbacks.empty()) return;
+  const std::string list = join(fallbacks, "\n", [&](const Fallback& fallback) {
+    return concat("  ", aten.nodes[fallback.node].op, ": ", fallback.reason);
+  });
+  if (refuse) throw FallbackError("the option fallback=\"error\" is set, and PyTorch would have to run:\n" + list);
+  log(LogLevel::Decisions, "left to PyTorch:\n" + list);
+}
+
+void build(Compiled& compiled, const Target& target) {
+  std::vector<KernelCode>& kernels = compiled.plan.kernels;
+  std::vector<BuildRequest> requests;
+  for (std::size_t k = 0; k < kernels.size(); ++k) {
+    const Device device = kernels[k].device;
+    requests.push_back({device, kernels[k].name, compiled.sources[k], device == Device::Cuda ? cuda_headers() : cpu_headers()});
+  }
+  std::vector<BuildResult> results = build_kernels(requests, target);
+  for (std::size_t k = 0; k < kernels.size(); ++k) {
+    kernels[k].binary = std::move(results[k].binary);
+    ++(results[k].from_cache ? compiled.cache_hits : compiled.kernels_built);
+  }
+}
+
+}  // namespace
+
+Facts traced_facts(const AtenGraph& aten) {
+  Facts facts;
+  facts.symbols.resize(static_cast<std::size_t>(aten.symbol_count));
+  const auto note = [&](const Expr& size) {
+    const Atom* atom = size.as_atom();
+    if (atom != nullptr && atom->kind == AtomKind::Symbol) facts.symbols[atom->id] = Assumptions::of(atom->hint);
+  };
+  for (const int input : aten.inputs) {
+    const AtenValue& value = aten.values[input];
+    note(value.integer);
+    for (const Expr& size : value.layout.sizes) note(size);
+    for (const Expr& stride : value.layout.strides) note(stride);
+    facts.aligned_inputs.push_back(Assumptions::of(value.layout.offset.hint() * bytes_of(value.dtype)).multiple_of_16);
+  }
+  return facts;
+}
+
+Compiled compile(const AtenGraph& aten, const Facts& facts, const CompileOptions& options) {
+  Compiled compiled;
+  PassLog passes(compiled);
+
+  Lowered lowered = options.retarget_to_gpu ? lower(retarget_to_gpu(aten)) : lower(aten);
+  report_fallbacks(aten, lowered.fallbacks, options.refuse_fallbacks);
+  compiled.fallbacks = std::move(lowered.fallbacks);
+  verify(lowered.graph);
+  passes.done("lower", lowered.graph);
+
+  Program program = make_stages(lowered.graph);
+  passes.done("stage", program);
+  // Before fusion, which would bury the copies in larger kernels.
+  elide_copies(program);
+  passes.done("elide copies", program);
+  // Before fusion too: only a kernel with a single reduction can be split.
+  split_reductions(program, options.target);
+  passes.done("split reductions", program);
+  fuse(program);
+  passes.done("fuse", program);
+  const std::vector<MemorySteps> memory = plan_memory(program);
+  passes.done("plan memory", program);
+
+  assemble(std::move(program), memory, aten, facts, options.target, compiled);
+  passes.done("emit", compiled.plan);
+  build(compiled, options.target);
+  passes.done("build", compiled.plan);
+  return compiled;
+}
+
+}  // namespace flyback

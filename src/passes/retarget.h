@@ -1,0 +1,11 @@
+#pragma once
+
+#include "ops/aten.h"
+
+namespace flyback {
+
+// The graph with the CPU's tensors on the GPU, so that a machine with no GPU can show and build what one would run.
+// Strides stay as they were traced, and so does the choice of attention op.
+AtenGraph retarget_to_gpu(AtenGraph aten);
+
+}  // namespace flyback

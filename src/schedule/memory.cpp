@@ -1,0 +1,162 @@
+#include "schedule/memory.h"
+
+#include <algorithm>
+
+namespace flyback {
+namespace {
+
+using Source = ProgramBuffer::Source;
+
+// A dead buffer waits this many tasks for a taker, which keeps planning linear.
+constexpr int kLongestWait = 64;
+// Reuse saves a trip to the allocator, which is worth this share of all the memory that a call touches.
+constexpr double kPeakSlack = 0.01;
+
+struct Life {
+  int first = -1;
+  int last = -1;
+  int heir = -1;     // the buffer that takes over its memory
+  int inherits = -1;  // the buffer whose memory it takes over
+};
+
+class MemoryPlanner {
+ public:
+  explicit MemoryPlanner(Program& program)
+      : program_(program), end_(static_cast<int>(program.tasks.size())), lives_(program.buffers.size()) {
+    for (int t = 0; t < end_; ++t) {
+      const BufferUse use = buffers_used(program_, program_.tasks[t]);
+      for (const int buffer : use.reads) touch(buffer, t);
+      for (const int buffer : use.writes) touch(buffer, t);
+    }
+    for (Operand& output : program_.outputs) for_each_buffer(output, [&](int& buffer, bool) { touch(buffer, end_); });
+  }
+
+  std::vector<MemorySteps> run() {
+    for (int t = 0; t < end_; ++t) {
+      if (Kernel* kernel = program_.tasks[t].kernel()) write_in_place(*kernel, t);
+    }
+    hand_on_dead_buffers();
+    std::vector<MemorySteps> steps(static_cast<std::size_t>(end_) + 1);
+    for (int buffer = 0; buffer < std::ssize(lives_); ++buffer) {
+      const Life& life = lives_[buffer];
+      if (life.first < 0) continue;
+      if (life.inherits >= 0) {
+        steps[life.first].before.emplace_back(Reuse{buffer, life.inherits});
+      } else if (about(buffer).source == Source::Allocated) {
+        steps[life.first].before.emplace_back(Allocate{buffer});
+      }
+      if (life.heir < 0 && life.last < end_) steps[life.last].after.emplace_back(Release{buffer});
+    }
+    return steps;
+  }
+
+ private:
+  [[nodiscard]] const ProgramBuffer& about(int buffer) const { return program_.buffers[buffer]; }
+
+  void touch(int buffer, int task) {
+    if (lives_[buffer].first < 0) lives_[buffer].first = task;
+    lives_[buffer].last = task;
+  }
+
+  [[nodiscard]] double bytes(int buffer) const {
+    return static_cast<double>(product(about(buffer).layout.sizes).hint()) * bytes_of(about(buffer).dtype);
+  }
+
+  [[nodiscard]] bool can_give(int buffer) const {
+    const ProgramBuffer& giver = about(buffer);
+    const bool is_ours = giver.source == Source::Allocated || (giver.source == Source::LibraryResult && giver.may_alias.empty());
+    return is_ours && !giver.escapes && lives_[buffer].heir < 0 && giver.dtype != DType::Other && is_dense(giver.layout);
+  }
+
+  [[nodiscard]] bool can_take(int buffer, int task) const {
+    return about(buffer).source == Source::Allocated && lives_[buffer].first == task && lives_[buffer].inherits < 0 &&
+           is_dense(about(buffer).layout);
+  }
+
+  [[nodiscard]] bool are_alike(int a, int b) const {
+    return about(a).dtype == about(b).dtype && about(a).device == about(b).device &&
+           product(about(a).layout.sizes) == product(about(b).layout.sizes);
+  }
+
+  void bequeath(int from, int to) {
+    lives_[from].heir = to;
+    lives_[to].inherits = from;
+  }
+
+  static void redirect_loads(Kernel& kernel, const std::vector<std::size_t>& loads, int buffer) {
+    for (const std::size_t load : loads) kernel.body[load].buffer = buffer;
+  }
+
+  void write_in_place(Kernel& kernel, int task) {
+    for (const Write& write : kernel.writes) {
+      if (!can_take(write.buffer, task)) continue;
+      for (const Instr& instr : kernel.body) {
+        const int source = instr.buffer;
+        if (instr.kind != InstrKind::Load || instr.index != write.index || lives_[source].last != task ||
+            lives_[source].first == task || !can_give(source) || !are_alike(source, write.buffer) ||
+            std::ranges::count(kernel.writes, source, &Write::buffer) > 0) {
+          continue;
+        }
+        std::vector<std::size_t> loads;
+        for (std::size_t i = 0; i < kernel.body.size(); ++i) {
+          if (kernel.body[i].buffer == source) loads.push_back(i);
+        }
+        redirect_loads(kernel, loads, write.buffer);
+        if (updates_in_place_safely(kernel)) {
+          bequeath(source, write.buffer);
+          break;
+        }
+        redirect_loads(kernel, loads, source);
+      }
+    }
+  }
+
+  void hand_on_dead_buffers() {
+    std::vector<double> live(static_cast<std::size_t>(end_) + 2);
+    std::vector<std::vector<int>> born(live.size());
+    std::vector<std::vector<int>> dying(live.size());
+    double input_bytes = 0;
+    for (int buffer = 0; buffer < std::ssize(lives_); ++buffer) {
+      const Life& life = lives_[buffer];
+      if (life.first < 0) continue;
+      if (about(buffer).source == Source::Input) {
+        input_bytes += bytes(buffer);
+        continue;
+      }
+      live[life.first] += bytes(buffer);
+      live[life.heir >= 0 ? life.last : life.last + 1] -= bytes(buffer);
+      if (can_take(buffer, life.first)) born[life.first].push_back(buffer);
+      if (can_give(buffer)) dying[life.last].push_back(buffer);
+    }
+    for (std::size_t t = 1; t < live.size(); ++t) live[t] += live[t - 1];
+    const double peak = std::ranges::max(live);
+    const double limit = peak + kPeakSlack * (peak + input_bytes);
+
+    for (int t = 0; t < end_; ++t) {
+      for (const int taker : born[t]) {
+        const double needed = bytes(taker);
+        // The latest to die is the warmest in the cache.
+        for (int died = t - 1; died >= std::max(t - kLongestWait, 0); --died) {
+          const auto giver = std::ranges::find_if(
+              dying[died], [&](int buffer) { return lives_[buffer].heir < 0 && are_alike(buffer, taker); });
+          if (giver != dying[died].end()) {
+            bequeath(*giver, taker);
+            for (int held = died + 1; held < t; ++held) live[held] += needed;
+            break;
+          }
+          if (live[died] + needed > limit) break;
+        }
+      }
+    }
+  }
+
+  Program& program_;
+  int end_;
+  std::vector<Life> lives_;
+};
+
+}  // namespace
+
+std::vector<MemorySteps> plan_memory(Program& program) { return MemoryPlanner(program).run(); }
+
+}  // namespace flyback

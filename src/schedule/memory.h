@@ -1,0 +1,20 @@
+// Decides when each buffer gets its memory and gives it up.
+#pragma once
+
+#include <vector>
+
+#include "schedule/program.h"
+
+namespace flyback {
+
+struct MemorySteps {
+  std::vector<Step> before;
+  std::vector<Step> after;
+};
+
+// One entry for each task, and a last one for outputs that no task writes. A kernel that reads a buffer for the last
+// time may be rewritten to put its result there. Other dead buffers are handed on to later ones of their size, unless
+// holding them until then would raise the peak.
+std::vector<MemorySteps> plan_memory(Program& program);
+
+}  // namespace flyback

@@ -1,0 +1,144 @@
+#include "schedule/placement.h"
+
+#include <algorithm>
+
+namespace flyback {
+namespace {
+
+// A value that is needed more than once is recomputed if it takes no more than these.
+constexpr int kCheapInstructions = 24;
+constexpr int kCheapNodes = 48;
+constexpr double kCheapReadsOverOwnBytes = 1.25;
+// A launch costs the CPU next to nothing, so a value that is broadcast there is worth a kernel much sooner.
+constexpr int kCheapBroadcastInstructionsOnCpu = 4;
+constexpr double kBroadcastReuse = 16;
+// Any value beyond these is staged, which bounds recursion and the size of a kernel.
+constexpr int kMostInlinedNodes = 200;
+constexpr std::size_t kMostInlinedReads = 24;
+
+double elements(const Node& node) {
+  double count = 1;
+  for (const Expr& size : node.sizes) count *= static_cast<double>(size.hint());
+  return count;
+}
+
+bool passes_through(const Node& node) {
+  return node.kind == NodeKind::View || node.kind == NodeKind::Strided || node.kind == NodeKind::CheckIndex;
+}
+
+bool is_computed(const Node& node) {
+  return node.kind == NodeKind::Map || node.kind == NodeKind::Cast || node.kind == NodeKind::Relax ||
+         node.kind == NodeKind::Select;
+}
+
+bool always_runs(const Node& node) {
+  const auto* host = node.call ? std::get_if<HostCall>(node.call.get()) : nullptr;
+  return node.kind == NodeKind::Update || node.kind == NodeKind::Input || (host != nullptr && !host->is_library);
+}
+
+struct Demand {
+  bool live = false;
+  bool stored = false;   // a Store or Update wants it in memory anyway
+  bool partial = false;  // one side of a Select, which takes only a part of it
+  double elements = 0;   // how many its users evaluate, in all
+};
+
+std::vector<Demand> find_demand(const Graph& graph) {
+  std::vector<Demand> demand(graph.nodes.size());
+  for (const Operand& output : graph.outputs) {
+    if (const auto* tensor = std::get_if<TensorRef>(&output)) demand[tensor->buffer].live = true;
+    if (const auto* object = std::get_if<ObjectRef>(&output)) demand[object->buffer].live = true;
+  }
+  for (auto id = static_cast<NodeId>(graph.nodes.size()); id-- > 0;) {
+    const Node& node = graph[id];
+    demand[id].live |= always_runs(node);
+    if (!demand[id].live) continue;
+    for (auto it = node.operands.begin(); it != node.operands.end(); ++it) {
+      if (std::find(node.operands.begin(), it, *it) != it) continue;
+      const double all = elements(graph[*it]);
+      Demand& operand = demand[*it];
+      operand.live = true;
+      operand.stored |= node.kind == NodeKind::Store || node.kind == NodeKind::Update;
+      operand.partial |= node.kind == NodeKind::Select;
+      if (!passes_through(node)) {
+        operand.elements += all;
+      } else {
+        operand.elements += demand[id].partial ? std::min(all, demand[id].elements) : demand[id].elements;
+      }
+    }
+  }
+  return demand;
+}
+
+// What it takes to evaluate all of a value from memory.
+struct Effort {
+  struct Read {
+    NodeId node;
+    double bytes;
+  };
+  int instructions = 0;
+  int nodes = 0;
+  std::vector<Read> reads;
+
+  void add(const Effort& other) {
+    instructions += other.instructions;
+    nodes += other.nodes;
+    for (const Read& read : other.reads) {
+      const auto known = std::ranges::find(reads, read.node, &Read::node);
+      if (known == reads.end()) {
+        reads.push_back(read);
+      } else {
+        known->bytes = std::max(known->bytes, read.bytes);
+      }
+    }
+  }
+};
+
+bool is_cheap(const Node& node, const Effort& effort, const Demand& demand) {
+  if (effort.nodes > kCheapNodes) return false;
+  if (demand.elements >= kBroadcastReuse * elements(node)) {
+    const bool on_cpu = node.device == Device::Cpu && !node.sizes.empty();
+    return effort.instructions <= (on_cpu ? kCheapBroadcastInstructionsOnCpu : kCheapInstructions);
+  }
+  double bytes = 0;
+  for (const Effort::Read& read : effort.reads) bytes += read.bytes;
+  return effort.instructions <= kCheapInstructions &&
+         bytes <= kCheapReadsOverOwnBytes * elements(node) * bytes_of(node.dtype);
+}
+
+}  // namespace
+
+std::vector<Placement> place_values(const Graph& graph) {
+  const std::vector<Demand> demand = find_demand(graph);
+  std::vector<Placement> placement(graph.nodes.size(), Placement::Dead);
+  std::vector<Effort> efforts(graph.nodes.size());
+  for (NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
+    if (!demand[id].live) continue;
+    const Node& node = graph[id];
+    Effort& effort = efforts[id];
+    const bool is_leaf =
+        node.kind == NodeKind::Constant || node.kind == NodeKind::Undefined || node.kind == NodeKind::Index;
+    bool staged = !is_leaf && !is_computed(node) && !passes_through(node);
+    if (!staged) {
+      effort.instructions = node.kind == NodeKind::Map ? info(node.op).cost : 0;
+      effort.nodes = 1;
+      for (auto it = node.operands.begin(); it != node.operands.end(); ++it) {
+        if (std::find(node.operands.begin(), it, *it) == it) effort.add(efforts[*it]);
+      }
+      for (Effort::Read& read : effort.reads) {
+        read.bytes = std::min(read.bytes, elements(node) * bytes_of(graph[read.node].dtype));
+      }
+      // A view that a Select takes part of may be out of range elsewhere, so it cannot be evaluated whole.
+      const bool can_stand_alone = is_computed(node) || (node.kind == NodeKind::View && !demand[id].partial);
+      staged = can_stand_alone && (effort.nodes > kMostInlinedNodes || effort.reads.size() > kMostInlinedReads);
+      if (is_computed(node)) {
+        staged |= demand[id].stored || (demand[id].elements > elements(node) && !is_cheap(node, effort, demand[id]));
+      }
+    }
+    if (staged) effort = {0, 1, {{id, elements(node) * bytes_of(node.dtype)}}};
+    placement[id] = staged ? Placement::Staged : Placement::Inlined;
+  }
+  return placement;
+}
+
+}  // namespace flyback

@@ -1,0 +1,80 @@
+#include "schedule/program.h"
+
+#include <algorithm>
+
+#include "ir/dependence.h"
+#include "support/text.h"
+
+namespace flyback {
+
+void for_each_buffer(Operand& operand, const BufferVisitor& visit) {
+  if (auto* tensor = std::get_if<TensorRef>(&operand)) visit(tensor->buffer, false);
+  if (auto* object = std::get_if<ObjectRef>(&operand)) visit(object->buffer, false);
+}
+
+void for_each_buffer(Task& task, const BufferVisitor& visit) {
+  if (Kernel* kernel = task.kernel()) {
+    for (Instr& instr : kernel->body) {
+      if (instr.kind == InstrKind::Load) visit(instr.buffer, false);
+    }
+    for (Write& write : kernel->writes) visit(write.buffer, true);
+  } else if (auto* product = std::get_if<MatMul>(&task.work)) {
+    visit(product->a.buffer, false);
+    visit(product->b.buffer, false);
+    if (product->bias) visit(product->bias->buffer, false);
+    visit(product->out.buffer, true);
+  } else {
+    auto& call = std::get<HostCall>(task.work);
+    for (Operand& operand : call.operands) for_each_buffer(operand, visit);
+    for (Binding& result : call.results) {
+      if (result.buffer >= 0) visit(result.buffer, true);
+    }
+  }
+}
+
+void sort_distinct(std::vector<int>& ids) {
+  std::ranges::sort(ids);
+  ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
+}
+
+BufferUse buffers_used(const Program& program, Task& task) {
+  BufferUse use;
+  for_each_buffer(task, [&](int& buffer, bool is_written) {
+    (is_written ? use.writes : use.reads).push_back(buffer);
+    const std::vector<int>& aliases = program.buffers[buffer].may_alias;
+    if (!is_written) use.reads.insert(use.reads.end(), aliases.begin(), aliases.end());
+  });
+  sort_distinct(use.reads);
+  sort_distinct(use.writes);
+  return use;
+}
+
+bool updates_in_place_safely(const Kernel& kernel) {
+  std::optional<Dependence> dependence;
+  for (const Write& write : kernel.writes) {
+    for (const Instr& instr : kernel.body) {
+      if (instr.kind != InstrKind::Load || instr.buffer != write.buffer) continue;
+      if (instr.index != write.index || write.accumulates || inputs_of(write).size() > 1) return false;
+      if (!kernel.has_reduced_axes()) continue;
+      if (!dependence) dependence.emplace(kernel);
+      if (!dependence->varies_in_pass(write) || dependence->depth(write) + 1 != dependence->passes()) return false;
+    }
+  }
+  return true;
+}
+
+std::string to_string(const Program& program) {
+  std::string text;
+  for (const Task& task : program.tasks) {
+    if (const Kernel* kernel = task.kernel()) {
+      text += to_string(*kernel);
+    } else if (const auto* product = std::get_if<MatMul>(&task.work)) {
+      text += concat("matmul b", product->out.buffer, " = b", product->a.buffer, " @ b", product->b.buffer, "\n");
+    } else {
+      text += concat("call ", std::get<HostCall>(task.work).op, "\n");
+    }
+  }
+  return text;
+}
+
+}  // namespace flyback

@@ -1,0 +1,65 @@
+// A graph on its way to a plan: kernels and calls in an order that they can run in, over numbered buffers.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "ir/loop.h"
+#include "plan/plan.h"
+
+namespace flyback {
+
+struct ProgramBuffer : Buffer {
+  enum class Source : std::uint8_t { Allocated, Input, LibraryResult, FallbackResult };
+  Source source = Source::Allocated;
+  bool escapes = false;        // an output or a fallback's operand: others may hold on to it
+  std::vector<int> may_alias;  // the buffers whose memory a fallback's result may share
+};
+
+// Marks a kernel that only copies one whole buffer to another.
+struct Copy {
+  int from = -1;
+  int to = -1;
+};
+
+struct Task {
+  std::variant<Kernel, MatMul, HostCall> work;
+  std::vector<int> origins;  // ATen nodes, sorted
+  std::optional<Copy> copy;
+  std::vector<std::string> refusals;
+
+  [[nodiscard]] Kernel* kernel() { return std::get_if<Kernel>(&work); }
+  [[nodiscard]] const Kernel* kernel() const { return std::get_if<Kernel>(&work); }
+};
+
+struct Program {
+  int symbol_count = 0;
+  std::vector<ProgramBuffer> buffers;
+  std::vector<Binding> inputs;
+  std::vector<Task> tasks;
+  std::vector<Operand> outputs;
+};
+
+// Visits each mention of a buffer, which the visitor may change.
+using BufferVisitor = std::function<void(int& buffer, bool is_written)>;
+void for_each_buffer(Task& task, const BufferVisitor& visit);
+void for_each_buffer(Operand& operand, const BufferVisitor& visit);
+
+// Sorted and distinct. Reading a buffer counts as reading all that it may alias.
+struct BufferUse {
+  std::vector<int> reads;
+  std::vector<int> writes;
+};
+BufferUse buffers_used(const Program& program, Task& task);
+
+// Whether each buffer that a kernel both reads and writes is used as loop.h allows.
+bool updates_in_place_safely(const Kernel& kernel);
+
+void sort_distinct(std::vector<int>& ids);
+
+std::string to_string(const Program& program);
+
+}  // namespace flyback

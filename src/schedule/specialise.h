@@ -1,0 +1,38 @@
+// Parts a kernel from its arguments, and settles what it may assume of them.
+#pragma once
+
+#include <vector>
+
+#include "schedule/program.h"
+
+namespace flyback {
+
+// Kernels that differ only in the buffers and symbols that they name come out equal.
+struct Specialised {
+  Kernel kernel;  // in the form that codegen/emit.h describes
+  Specialisation parameters;
+  std::vector<LaunchArgument> arguments;
+
+  // A size in the kernel's symbols, as one in the plan's.
+  [[nodiscard]] Expr in_plan(const Expr& size) const;
+};
+
+class Specialiser {
+ public:
+  Specialiser(const Program& program, const Facts& facts);
+
+  [[nodiscard]] Specialised operator()(Kernel kernel) const;
+
+ private:
+  void add_pointers(Specialised& result) const;
+  void add_sizes(Specialised& result, bool indices_are_small) const;
+  [[nodiscard]] std::optional<Expr> small_reach(const Kernel& kernel) const;
+  [[nodiscard]] Assumptions known_of(const Atom& symbol) const;
+
+  const Program& program_;
+  const Facts& facts_;
+  std::vector<bool> is_aligned_;   // by buffer
+  std::vector<bool> from_inputs_;  // by symbol: only these can be guarded before anything runs
+};
+
+}  // namespace flyback

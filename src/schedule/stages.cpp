@@ -1,0 +1,243 @@
+#include "schedule/stages.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "schedule/axes.h"
+#include "schedule/inliner.h"
+#include "schedule/placement.h"
+
+namespace flyback {
+namespace {
+
+using Source = ProgramBuffer::Source;
+
+bool has_no_elements(const Shape& sizes) { return std::ranges::count(sizes, Expr(0)) > 0; }
+
+// The dense layout that a kernel's reads fill most nearly in sequence. Its axes are the dims of `space` above 1.
+std::vector<Expr> strides_after_reads(const Kernel& kernel, const Shape& space, const Shape& sizes) {
+  std::vector<int> order;
+  std::vector<int> dim_of_axis;
+  for (int dim = 0; dim < std::ssize(space); ++dim) (space[dim] == 1 ? order : dim_of_axis).push_back(dim);
+  for (const int axis : axis_order(kernel)) order.push_back(dim_of_axis[axis]);
+  return dense_strides(sizes, order);
+}
+
+class Stager {
+ public:
+  explicit Stager(const Graph& graph)
+      : graph_(graph), placement_(place_values(graph)), homes_(graph.nodes.size()), wishes_(graph.nodes.size(), -1) {}
+
+  Program run() && {
+    program_.symbol_count = graph_.symbol_count;
+    for (NodeId id = static_cast<NodeId>(graph_.nodes.size()); id-- > 0;) note_wish(id);
+    for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id) {
+      if (placement_[id] == Placement::Staged) stage(id);
+    }
+    add_updates();
+    for (Binding input : graph_.inputs) {
+      if (input.buffer >= 0) input.buffer = buffer_of(input.buffer);
+      program_.inputs.push_back(std::move(input));
+    }
+    for (Operand output : graph_.outputs) {
+      for_each_buffer(output, [&](int& buffer, bool) { escape(buffer = buffer_of(buffer)); });
+      program_.outputs.push_back(std::move(output));
+    }
+    return std::move(program_);
+  }
+
+ private:
+  // A value that a Store or Update takes is best computed straight into that layout. The first Store wins.
+  void note_wish(NodeId id) {
+    const Node& node = graph_[id];
+    if (placement_[id] == Placement::Dead) return;
+    if (node.kind == NodeKind::Store) wishes_[node.operands[0]] = id;
+    if (node.kind == NodeKind::Update && wishes_[node.operands[1]] < 0 && is_dense(graph_[node.operands[0]].layout())) {
+      wishes_[node.operands[1]] = node.operands[0];
+    }
+  }
+
+  [[nodiscard]] int buffer_of(NodeId id) const { return homes_[id].value().buffer; }
+  void escape(int buffer) { program_.buffers[buffer].escapes = true; }
+
+  TensorRef add_buffer(const Node& node, std::vector<Expr> strides, Source source = Source::Allocated) {
+    ProgramBuffer& buffer = program_.buffers.emplace_back();
+    buffer.dtype = node.dtype;
+    buffer.device = node.device;
+    buffer.layout = {node.sizes, std::move(strides), 0};
+    buffer.source = source;
+    return {static_cast<int>(program_.buffers.size()) - 1, buffer.layout};
+  }
+
+  // Gives a computed value its buffer: that of the Store that waits for it, if one does.
+  TensorRef add_home(NodeId id, const std::function<std::vector<Expr>()>& own_strides) {
+    const NodeId wish = wishes_[id];
+    const TensorRef home = add_buffer(graph_[id], wish >= 0 ? graph_[wish].strides : own_strides());
+    if (wish >= 0 && graph_[wish].kind == NodeKind::Store) homes_[wish] = home;
+    return home;
+  }
+
+  void add_task(Inliner& inliner, int origin, std::optional<Copy> copy = std::nullopt) {
+    std::vector<int> origins = inliner.origins();
+    origins.push_back(origin);
+    sort_distinct(origins);
+    std::erase(origins, -1);
+    Kernel kernel = std::move(inliner.builder()).finish();
+    split_divided_axes(kernel);
+    program_.tasks.push_back({std::move(kernel), std::move(origins), copy, {}});
+  }
+
+  // Writes all of a value to `to`, as one kernel.
+  void fill(const TensorRef& to, NodeId id, int origin) {
+    const Node& node = graph_[id];
+    if (has_no_elements(node.sizes)) return;
+    Inliner inliner(graph_, homes_, program_.buffers[to.buffer].device, node.sizes);
+    inliner.builder().write({to.buffer, node.dtype, address(to.layout, inliner.point()), inliner.value(id)});
+    const auto& from = homes_[id];
+    const bool copies = from && same_places(from->layout, to.layout) && node.device == program_.buffers[to.buffer].device;
+    add_task(inliner, origin, copies ? std::optional(Copy{from->buffer, to.buffer}) : std::nullopt);
+  }
+
+  void stage(NodeId id) {
+    const Node& node = graph_[id];
+    switch (node.kind) {
+      case NodeKind::Input: homes_[id] = add_buffer(node, node.strides, Source::Input); break;
+      case NodeKind::Result: break;
+      case NodeKind::Call: stage_call(node); break;
+      case NodeKind::Update: updates_.push_back(id); break;
+      case NodeKind::Scatter: stage_scatter(id); break;
+      case NodeKind::Store:
+        if (!homes_[id]) fill(*(homes_[id] = add_buffer(node, node.strides)), node.operands[0], node.origin);
+        break;
+      default: stage_value(id);
+    }
+  }
+
+  void stage_value(NodeId id) {
+    const Node& node = graph_[id];
+    const bool loops = node.kind == NodeKind::Reduce || node.kind == NodeKind::Scan;
+    const Shape& space = loops ? graph_[node.operands[0]].sizes : node.sizes;
+    if (has_no_elements(node.sizes)) {
+      homes_[id] = add_home(id, [&] { return contiguous_strides(node.sizes); });
+      return;
+    }
+    Inliner inliner(graph_, homes_, node.device, space, loops ? node.dims : std::span<const int>());
+    const int value = loops ? accumulate(node, inliner) : inliner.value(id);
+    const TensorRef home = add_home(id, [&] { return strides_after_reads(inliner.builder().kernel(), space, node.sizes); });
+    std::vector<Expr> at = inliner.point();
+    if (node.kind == NodeKind::Reduce) {
+      for (const int dim : node.dims) at[dim] = 0;
+    }
+    inliner.builder().write({home.buffer, node.dtype, address(home.layout, at), value});
+    add_task(inliner, node.origin);
+    homes_[id] = home;
+  }
+
+  int accumulate(const Node& node, Inliner& inliner) const {
+    KernelBuilder& builder = inliner.builder();
+    const Node& operand = graph_[node.operands[0]];
+    const int value = inliner.value(node.operands[0]);
+    if (!builder.kernel().has_reduced_axes()) {
+      if (gives_position(node.reduction)) return builder.constant(std::int64_t{0}, DType::Int64);
+      // A sum starts from +0, so that of a lone -0 is +0.
+      if (node.reduction != Reduction::Sum || !is_float(node.dtype) || node.kind == NodeKind::Scan) return value;
+      return builder.apply(Op::Add, {value, builder.constant(0.0, compute_type(node.dtype))});
+    }
+    if (node.kind == NodeKind::Scan) {
+      Instr scan;
+      scan.kind = InstrKind::Scan;
+      scan.type = compute_type(node.dtype);
+      scan.reduction = node.reduction;
+      scan.operands = {value};
+      return builder.add(std::move(scan));
+    }
+    if (!gives_position(node.reduction)) return builder.reduce(node.reduction, value);
+    Expr position;
+    for (const int dim : node.dims) position = position * operand.sizes[dim] + inliner.point()[dim];
+    return builder.reduce(node.reduction, is_half(operand.dtype) ? builder.round(value, operand.dtype) : value, position);
+  }
+
+  void stage_scatter(NodeId id) {
+    const Node& node = graph_[id];
+    const NodeId base = node.operands[0];
+    const TensorRef home = add_home(id, [&] {
+      return homes_[base] && is_dense(homes_[base]->layout) ? homes_[base]->layout.strides : contiguous_strides(node.sizes);
+    });
+    if (graph_[base].kind != NodeKind::Undefined) fill(home, base, node.origin);
+    const Shape& space = graph_[node.operands[1]].sizes;
+    if (!has_no_elements(space)) {
+      Inliner inliner(graph_, homes_, node.device, space);
+      const int value = inliner.value(node.operands[1]);
+      inliner.builder().write({home.buffer, node.dtype, address(home.layout, inliner.index(node)), value, node.accumulates});
+      add_task(inliner, node.origin);
+    }
+    homes_[id] = home;
+  }
+
+  void stage_call(const Node& node) {
+    Task task{{}, {node.origin}, std::nullopt, {}};
+    std::visit([&](const auto& call) { task.work = call; }, *node.call);
+    const auto* host = std::get_if<HostCall>(&task.work);
+    const Source source = host == nullptr ? Source::Allocated
+                          : host->is_library ? Source::LibraryResult
+                                             : Source::FallbackResult;
+    for_each_buffer(task, [&](int& buffer, bool is_result) {
+      if (is_result) add_result(buffer, source);
+      buffer = buffer_of(buffer);
+      if (!is_result && source == Source::FallbackResult) escape(buffer);
+    });
+    program_.tasks.push_back(std::move(task));
+  }
+
+  void add_result(NodeId id, Source source) {
+    const Node& result = graph_[id];
+    homes_[id] = add_buffer(result, result.strides, source);
+    std::vector<int> aliases;
+    for (const NodeId alias : std::span(result.operands).subspan(1)) {
+      if (!homes_[alias]) continue;
+      aliases.push_back(buffer_of(alias));
+      escape(aliases.back());
+      const std::vector<int>& further = program_.buffers[aliases.back()].may_alias;
+      aliases.insert(aliases.end(), further.begin(), further.end());
+    }
+    sort_distinct(aliases);
+    program_.buffers.back().may_alias = std::move(aliases);
+  }
+
+  // All new values are in buffers of their own before the first input is overwritten, since one may read another.
+  // Fusion then takes away the copies that turn out not to be needed.
+  void add_updates() {
+    std::vector<TensorRef> sources;
+    for (const NodeId update : updates_) {
+      const NodeId value = graph_[update].operands[1];
+      const auto& home = homes_[value];
+      const ProgramBuffer* buffer = home ? &program_.buffers[home->buffer] : nullptr;
+      if (buffer != nullptr && buffer->source != Source::Input && buffer->may_alias.empty()) {
+        sources.push_back(*home);
+        continue;
+      }
+      const Node& input = graph_[graph_[update].operands[0]];
+      sources.push_back(add_buffer(input, dense_strides(input.sizes, stride_order(input.strides))));
+      fill(sources.back(), value, graph_[update].origin);
+    }
+    for (std::size_t i = 0; i < updates_.size(); ++i) {
+      const Node& update = graph_[updates_[i]];
+      const std::optional<TensorRef> home = std::exchange(homes_[update.operands[1]], sources[i]);
+      fill({buffer_of(update.operands[0]), graph_[update.operands[0]].layout()}, update.operands[1], update.origin);
+      homes_[update.operands[1]] = home;
+    }
+  }
+
+  const Graph& graph_;
+  std::vector<Placement> placement_;
+  std::vector<std::optional<TensorRef>> homes_;
+  std::vector<NodeId> wishes_;
+  std::vector<NodeId> updates_;
+  Program program_;
+};
+
+}  // namespace
+
+Program make_stages(const Graph& graph) { return Stager(graph).run(); }
+
+}  // namespace flyback
