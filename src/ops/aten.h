@@ -61,6 +61,7 @@ struct AtenGraph {
   // PyTorch's settings when the graph was traced.
   bool allow_tf32 = false;
   bool deterministic = false;
+  DType default_dtype = DType::Float32;
 };
 
 }  // namespace flyback

@@ -1,0 +1,204 @@
+#include "ops/lower.h"
+
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <string_view>
+#include <utility>
+
+#include "ops/host_call.h"
+#include "ops/table.h"
+#include "support/error.h"
+
+namespace flyback {
+namespace {
+
+using Kind = AtenValue::Kind;
+
+constexpr std::string_view kCopyInPlace = "aten.copy_.default";
+
+// These only inform tracing.
+constexpr std::array<std::string_view, 3> kNoOps{"aten._assert_tensor_metadata.default",
+                                                 "aten.sym_constrain_range.default",
+                                                 "aten.sym_constrain_range_for_size.default"};
+
+bool is_no_op(const AtenNode& node) { return std::ranges::find(kNoOps, node.op) != kNoOps.end(); }
+
+void require_plain(const AtenValue& value) {
+  require(value.kind != Kind::Object, "it takes or gives a value that only PyTorch understands");
+  if (value.kind != Kind::Tensor) return;
+  require(value.dtype != DType::Other, "it has a dtype that flyback does not compute in");
+  require(value.device != Device::Other, "it has a tensor on a device that flyback does not compile for");
+}
+
+// What every lowering takes for granted.
+void require_lowerable(const Site& site, const std::vector<int>& operands) {
+  const Tensors& tensors = site.tensors();
+  const Device device = site.device();
+  for (int operand : operands) {
+    const AtenValue& value = tensors[operand];
+    require_plain(value);
+    const bool is_host_scalar = value.device == Device::Cpu && value.layout.sizes.empty();
+    require(value.kind != Kind::Tensor || value.device == device || is_host_scalar, "it mixes devices");
+  }
+  for (int result : site.node().results) {
+    const AtenValue& value = tensors[result];
+    require_plain(value);
+    require(value.kind != Kind::Integer, "it gives an integer");
+    if (value.kind != Kind::Tensor) continue;
+    const int root = tensors.root_for(result, operands);
+    require(value.device == device, "it mixes devices");
+    require(value.dtype == tensors[root].dtype, "it views memory as another dtype");
+    require(tensors.is_known(tensors.layout_within(result, root)), "the size of its result depends on data");
+    require(root != result || !has_repeated_elements(value.layout), "the elements of its result overlap");
+  }
+  require(!site.flag("pin_memory"), "it asks for pinned memory");
+}
+
+// as_strided counts from the start of the storage and may reach outside its operand.
+void require_inside_root(const Site& site, int root) {
+  const Tensors& tensors = site.tensors();
+  const Layout whole = tensors.buffer_for(root).layout;
+  const Layout part = tensors.layout_within(site.node().results[0], root);
+  require(!site.has("storage_offset") || !tensors.is_borrowed(root), "it names an offset in an input's storage");
+  require(is_dense(whole) && proves_le(0, part.offset) &&
+              proves_le(part.offset + span_of({part.sizes, part.strides, 0}), product(whole.sizes)),
+          "it may reach outside its operand");
+}
+
+class Driver {
+ public:
+  explicit Driver(const AtenGraph& aten) : aten_(aten), tensors_(aten, builder_) {}
+
+  // Given a reason to keep eager's order, every node becomes a host call.
+  Lowered run(const std::optional<std::string>& eager_reason) && {
+    Graph& graph = lowered_.graph;
+    graph.symbol_count = aten_.symbol_count;
+    for (int value : aten_.inputs) graph.inputs.push_back(tensors_.define_input(value));
+    for (int position = 0; position < std::ssize(aten_.nodes); ++position) {
+      builder_.set_origin(position);
+      if (is_no_op(aten_.nodes[position])) continue;
+      if (eager_reason) {
+        fall_back(position, *eager_reason);
+      } else {
+        lower_node(position);
+      }
+    }
+    for (const Argument& output : aten_.outputs) graph.outputs.push_back(lower_output(output));
+    tensors_.add_updates();
+    graph.nodes = std::move(builder_).finish();
+    return std::move(lowered_);
+  }
+
+ private:
+  void lower_node(int position) {
+    const AtenNode& node = aten_.nodes[position];
+    if (node.op == kCopyInPlace) return lower_copy(node);
+    if (node.mutates) throw NeedsEagerOrder{concat("the graph has ", node.op, ", which writes to a tensor")};
+
+    std::string reason = "it has no lowering";
+    if (const Lowering* lowering = lowerings().find(node.op)) {
+      try {
+        return apply_lowering(*lowering, node);
+      } catch (Declined& declined) {
+        reason = std::move(declined.reason);
+      }
+    }
+    if (is_library_op(node.op)) return add_host_call(tensors_, position, true);
+    fall_back(position, std::move(reason));
+  }
+
+  void fall_back(int position, std::string reason) {
+    add_host_call(tensors_, position, false);
+    lowered_.fallbacks.push_back({position, std::move(reason)});
+  }
+
+  void apply_lowering(const Lowering& lowering, const AtenNode& node) {
+    const Site site(tensors_, node);
+    const std::vector<int> operands = operands_of(node);
+    require_lowerable(site, operands);
+
+    const int first_root = tensors_.root_for(node.results[0], operands);
+    const bool is_view = lowering.is_view && first_root != node.results[0];
+    const Values values = is_view ? lower_view(lowering, site, first_root) : lower_computation(lowering, site);
+    for (std::size_t k = 0; k < values.size(); ++k) {
+      const int result = node.results[k];
+      if (tensors_[result].kind != Kind::Tensor) continue;
+      tensors_.define(result, values[k].id(), tensors_.root_for(result, operands));
+    }
+  }
+
+  static Values lower_computation(const Lowering& lowering, const Site& site) {
+    const bool is_void = site.node().results.size() == 1 && is_empty(site.shape());
+    return is_void ? Values{site.zeros()} : lowering.run(site);
+  }
+
+  // An index map keeps a computed root out of memory. Strides serve every view, and need no division.
+  Values lower_view(const Lowering& lowering, const Site& site, int root) {
+    if (site.node().op == "aten.as_strided.default") require_inside_root(site, root);
+    if (!tensors_.lies_in_memory(root)) {
+      try {
+        return lower_computation(lowering, site);
+      } catch (const Declined&) {  // NOLINT(bugprone-empty-catch): the root goes to memory instead
+      }
+    }
+    Values values;
+    for (int result : site.node().results) values.emplace_back(builder_, tensors_.read_strided(result, root));
+    return values;
+  }
+
+  void lower_copy(const AtenNode& node) {
+    // The node may list no result, so the target stands in for one.
+    AtenNode copy = node;
+    copy.results = {Site(tensors_, node).value_of(0)};
+    const int target = copy.results[0];
+    try {
+      const Site site(tensors_, copy);
+      require_lowerable(site, operands_of(node));
+      tensors_.overwrite(target, lowerings().find("aten.copy.default")->run(site)[0].id());
+    } catch (const Declined& declined) {
+      throw NeedsEagerOrder{concat("the graph has an in-place copy that PyTorch must run: ", declined.reason)};
+    }
+    const int root = tensors_.root_of(target);
+    for (int result : node.results) {
+      if (result == target || tensors_[result].kind != Kind::Tensor) continue;
+      tensors_.define(result, tensors_.read(target), root);
+    }
+  }
+
+  Operand lower_output(const Argument& output) {
+    if (const auto* ref = std::get_if<ValueRef>(&output.value)) {
+      builder_.set_origin(-1);
+      return tensors_.output(ref->value);
+    }
+    if (const auto* size = std::get_if<Expr>(&output.value)) return *size;
+    if (const auto* integer = std::get_if<std::int64_t>(&output.value)) return Expr(*integer);
+    FLYBACK_ASSERT(std::holds_alternative<std::monostate>(output.value), "an output is of an unexpected kind");
+    return {};
+  }
+
+  const AtenGraph& aten_;
+  GraphBuilder builder_;
+  Tensors tensors_;
+  Lowered lowered_;
+};
+
+}  // namespace
+
+Lowered lower(const AtenGraph& aten) {
+  try {
+    return Driver(aten).run(std::nullopt);
+  } catch (const NeedsEagerOrder& needs) {
+    return Driver(aten).run(needs.reason);
+  }
+}
+
+std::vector<std::string> lowered_ops() {
+  std::vector<std::string> ops(kNoOps.begin(), kNoOps.end());
+  ops.emplace_back(kCopyInPlace);
+  for (const auto& entry : lowerings().entries()) ops.push_back(entry.first);
+  std::ranges::sort(ops);
+  return ops;
+}
+
+}  // namespace flyback

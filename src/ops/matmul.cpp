@@ -1,0 +1,136 @@
+#include "ops/matmul.h"
+
+#include <utility>
+
+#include "ops/table.h"
+
+namespace flyback {
+namespace {
+
+// A view this many times smaller than its root is stored alone.
+constexpr std::int64_t kSmallViewRatio = 4;
+
+// The same places with strides that a MatMul accepts, if there are any. The stride of a dim of size 1 is free.
+std::optional<Layout> as_matrix(Layout layout) {
+  const std::size_t columns = layout.sizes.size() - 1;
+  const std::size_t rows = columns - 1;
+  for (const auto& [inner, outer] : {std::pair(columns, rows), std::pair(rows, columns)}) {
+    if (layout.sizes[inner] != 1 && layout.strides[inner] != 1) continue;
+    if (layout.sizes[outer] != 1 && !proves_le(layout.sizes[inner], layout.strides[outer])) continue;
+    layout.strides[inner] = 1;
+    if (layout.sizes[outer] == 1) layout.strides[outer] = layout.sizes[inner];
+    return layout;
+  }
+  return std::nullopt;
+}
+
+std::optional<TensorRef> matrix_in_place(Value x) {
+  const std::optional<TensorRef> found = x.builder().placement(x.id());
+  if (!found) return std::nullopt;
+  std::optional<Layout> layout = as_matrix(found->layout);
+  if (!layout) return std::nullopt;
+  return TensorRef{found->buffer, std::move(*layout)};
+}
+
+TensorRef stored_matrix(Value x, bool column_major) {
+  Dims order = dim_range(0, x.rank());
+  if (column_major) std::swap(order[x.rank() - 1], order[x.rank() - 2]);
+  const NodeId store = x.builder().store(x.id(), dense_strides(x.sizes(), order));
+  return {store, x.builder()[store].layout()};
+}
+
+TensorRef matrix_argument(const Site& s, int position) {
+  const Value x = s.tensor(position);
+  if (std::optional<TensorRef> found = matrix_in_place(x)) return *found;
+
+  Tensors& tensors = s.tensors();
+  const int value = s.value_of(position);
+  const Layout& layout = tensors[value].layout;
+  const Shape& whole = tensors[tensors.root_of(value)].layout.sizes;
+  if (as_matrix(layout) && product(whole).hint() <= kSmallViewRatio * product(layout.sizes).hint()) {
+    const TensorRef lent = tensors.lend(value);
+    return {lent.buffer, *as_matrix(lent.layout)};
+  }
+  const std::int64_t row_stride = layout.strides[x.rank() - 2].hint();
+  return stored_matrix(x, row_stride != 0 && row_stride < layout.strides.back().hint());
+}
+
+bool is_row_vector(Value bias, const Expr& columns) {
+  return bias.rank() > 0 && bias.sizes().back() == columns && product(bias.sizes()) == columns;
+}
+
+// The product of the arguments at `first` and the next position.
+Value multiply(const Site& s, int first, std::optional<Value> bias = std::nullopt) {
+  const Value a = s.tensor(first);
+  const Value b = s.tensor(first + 1);
+  require(is_float(s.dtype()) && a.dtype() == s.dtype() && b.dtype() == s.dtype(), "it is not of one float dtype");
+  const Expr& depth = a.sizes().back();
+  if (depth == 0 || depth == 1) {
+    // The library adds to +0, so it never gives -0.
+    const Value result = depth == 0 ? widen(s.zeros()) : widen(a) * widen(b) + 0.0;
+    return bias ? result + widen(*bias) : result;
+  }
+  require(proves_le(1, depth), "its contracted size may be 0");
+  const TensorRef left = matrix_argument(s, first);
+  return call_matmul(s, left, matrix_argument(s, first + 1), bias);
+}
+
+// beta * self + alpha * product, where a beta of 0 ignores self.
+Value add_scaled(const Site& s, Value product) {
+  require(!s.equals("alpha", 0), "its alpha is 0");
+  const Value scaled = s.equals("alpha", 1) ? widen(product) : widen(product) * s.math("alpha");
+  if (s.equals("beta", 0)) return scaled;
+  require(s.is_number("beta"), "its beta is symbolic");
+  return scaled + (s.equals("beta", 1) ? s.math(0) : s.math(0) * s.math("beta"));
+}
+
+Value addmm(const Site& s) {
+  const Value bias = s.tensor(0);
+  require(bias.dtype() == s.dtype(), "it is not of one float dtype");
+  if (s.equals("alpha", 1) && s.equals("beta", 1) && is_row_vector(bias, s.shape().back())) return multiply(s, 1, bias);
+  return add_scaled(s, multiply(s, 1));
+}
+
+// A product with a vector reads each element once, so a reduction serves as well as the library.
+Value times_vector(const Site& s, int first) {
+  const Value a = s.tensor(first);
+  require(is_float(s.dtype()) && a.dtype() == s.tensor(first + 1).dtype(), "it is not of one float dtype");
+  return reshape(sum(s.math(first) * s.math(first + 1), {a.rank() - 1}), s.shape());
+}
+
+}  // namespace
+
+TensorRef matrix_in_memory(Value x) {
+  if (std::optional<TensorRef> found = matrix_in_place(x)) return *found;
+  return stored_matrix(x, false);
+}
+
+Value call_matmul(const Site& site, const TensorRef& a, const TensorRef& b, std::optional<Value> bias) {
+  GraphBuilder& builder = site.builder();
+  MatMul call{{}, a, b, std::nullopt, site.tensors().aten().allow_tf32};
+  Shape sizes = a.layout.sizes;
+  sizes.back() = b.layout.sizes.back();
+  // One size may have two forms.
+  const std::size_t rank = sizes.size();
+  call.b.layout.sizes[rank - 2] = a.layout.sizes.back();
+  if (rank == 3) call.b.layout.sizes[0] = sizes[0];
+
+  std::vector<NodeId> reads{a.buffer, b.buffer};
+  if (bias) {
+    call.bias = site.tensors().place(broadcast(along(*bias, 0, 1), {sizes.back()}).id(), {1});
+    reads.push_back(call.bias->buffer);
+  }
+  const Buffer out{site.dtype(), site.device(), {sizes, contiguous_strides(sizes), 0}};
+  call.out = {builder.next_id() + 1, out.layout};
+  return {builder, builder.result(builder.call(std::move(call), site.device(), std::move(reads)), out)};
+}
+
+void add_matmul(Table& table) {
+  table.add("mm bmm", [](const Site& s) { return multiply(s, 0); });
+  table.add("addmm", addmm);
+  table.add("baddbmm", [](const Site& s) { return add_scaled(s, multiply(s, 1)); });
+  table.add("mv dot", [](const Site& s) { return times_vector(s, 0); });
+  table.add("addmv", [](const Site& s) { return add_scaled(s, times_vector(s, 1)); });
+}
+
+}  // namespace flyback
