@@ -35,11 +35,22 @@ constexpr std::int64_t kTilePadding = 16;
 constexpr int kKeptCost = 10;
 constexpr std::int64_t kMostKeptBytes = 2 << 20;
 
+// Smaller tensors are likely to be in a cache already. Longer rows would push themselves out of it.
+constexpr std::int64_t kFewestPrefetchedPoints = 1 << 18;
+constexpr Interval kPrefetchedRow{256, 1 << 18};
+constexpr std::int64_t kColumnLookahead = 2;  // in rows
+
 constexpr Interval kInt32{std::numeric_limits<std::int32_t>::min(), std::numeric_limits<std::int32_t>::max()};
 
 bool fits_32_bits(Interval range) { return range.low >= kInt32.low && range.high <= kInt32.high; }
 bool is_check(const Instr& instr) {
   return instr.kind == InstrKind::CheckIndex || instr.kind == InstrKind::CheckDivisor;
+}
+
+bool has_loaded(const Expr& index) {
+  bool found = false;
+  index.for_each_atom([&](const Atom& atom) { found |= atom.kind == AtomKind::Loaded; });
+  return found;
 }
 
 // Bounds on an op's result, given operands that fit in 32 bits.
@@ -100,6 +111,8 @@ class Scheduler {
     if (schedule_.loops == CpuLoops::Rows) keep_costly_values();
     for (CpuPass& pass : schedule_.passes) pass.cost = pass_cost(pass);
     divide_work();
+    if (schedule_.loops == CpuLoops::Rows) prefetch_next_row();
+    if (schedule_.loops == CpuLoops::ColumnTiles) prefetch_down_columns();
     return std::move(schedule_);
   }
 
@@ -199,7 +212,7 @@ class Scheduler {
   }
 
   [[nodiscard]] bool may_collide_along(const Write& write, int axis) const {
-    if (!write.accumulates && inputs_of(write).size() == 1) return false;
+    if (!write.accumulates && !has_loaded(write.index)) return false;
     const auto shares_buffer = [&](const Write& other) {
       return other.buffer == write.buffer && other.index != write.index;
     };
@@ -222,9 +235,7 @@ class Scheduler {
   // Gives a tile to each plain access that is contiguous along `axis` rather than along the lanes.
   bool stage_transposed_accesses(int axis) {
     const auto is_transposed = [&](const Expr& index) {
-      bool has_loaded = false;
-      index.for_each_atom([&](const Atom& atom) { has_loaded |= atom.kind == AtomKind::Loaded; });
-      return !has_loaded && stride_along(index, axis) == Expr(1) && stride_along(index, schedule_.vector_axis) &&
+      return !has_loaded(index) && stride_along(index, axis) == Expr(1) && stride_along(index, schedule_.vector_axis) &&
              lanes_->use(index) == LaneUse::Scattered;
     };
     schedule_.tile_pitch = std::min(kTileWidth, extent(schedule_.vector_axis).range().high) + kTilePadding;
@@ -246,7 +257,7 @@ class Scheduler {
     const int axis = schedule_.vector_axis;
     if (axis >= 0 && kernel_.axes[axis].reduced) {
       schedule_.loops = CpuLoops::Rows;
-    } else if (kernel_.has_reduced_axes()) {
+    } else if (!schedule_.passes.empty()) {
       const bool is_large = kernel_.points(true).hint() > kMostRowsInRegisters && extent(axis).hint() > schedule_.lanes;
       const bool by_tiles = is_large && serial_ == 0 && schedule_.lanes > 1;
       schedule_.loops = by_tiles ? CpuLoops::ColumnTiles : CpuLoops::Columns;
@@ -341,6 +352,47 @@ class Scheduler {
       item_points *= min(extent(axis), step);
     }
     schedule_.grain = ceil_div(std::max<std::int64_t>(kThreadCost / point_cost(), 1), max(item_points, 1));
+  }
+
+  // The stride along `axis` of an access that streams through memory as both it and the lanes advance.
+  [[nodiscard]] std::optional<Expr> streaming_stride(const Expr& index, int axis) const {
+    if ((kernel_.points(false) * kernel_.points(true)).hint() < kFewestPrefetchedPoints) return std::nullopt;
+    const auto stride = stride_along(index, axis);
+    return stride != Expr(0) && !has_loaded(index) && lanes_->use(index) == LaneUse::Contiguous ? stride : std::nullopt;
+  }
+
+  // For each streaming load of `pass`, the place that it reads `distance` steps further along `axis`.
+  [[nodiscard]] std::vector<Prefetch> loads_ahead(const CpuPass& pass, int axis, std::int64_t distance) const {
+    std::vector<Prefetch> places;
+    walk(needs_of(kernel_, pass), [&](int i) {
+      const Instr& load = kernel_.body[i];
+      const auto stride = load.kind == InstrKind::Load ? streaming_stride(load.index, axis) : std::nullopt;
+      if (stride) places.push_back({load.buffer, load.index + *stride * distance});
+      return true;
+    });
+    return places;
+  }
+
+  // Only the first pass reads from memory and only the last writes to it, so the bus would idle through the second.
+  void prefetch_next_row() {
+    const std::int64_t length = kernel_.points(true).hint();
+    if (schedule_.passes.size() < 2 || schedule_.item_axes.empty()) return;
+    if (length < kPrefetchedRow.low || length > kPrefetchedRow.high) return;
+    const int axis = schedule_.item_axes.back().axis;
+    std::vector<Prefetch>& places = schedule_.passes[1].prefetches;
+    places = loads_ahead(schedule_.passes[0], axis, 1);
+    if (schedule_.passes.size() == 2) return;
+    for (const int number : schedule_.passes.back().writes) {
+      const Write& write = kernel_.writes[number];
+      if (streaming_stride(write.index, axis)) places.push_back({write.buffer, write.index});
+    }
+  }
+
+  // A tile jumps to another page with each row.
+  void prefetch_down_columns() {
+    const int axis = static_cast<int>(kernel_.axes.size()) - 1;
+    if (extent(schedule_.vector_axis).hint() <= kPiece) return;
+    for (CpuPass& pass : schedule_.passes) pass.prefetches = loads_ahead(pass, axis, kColumnLookahead);
   }
 
   // False if an item takes the whole axis.

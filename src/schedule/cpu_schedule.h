@@ -21,13 +21,20 @@ enum class CpuLoops : std::uint8_t {
   ColumnTiles,  // the same, but each pass sweeps a run of vectors, so that memory is read in long stretches
 };
 
+// A place that a later step will access, and that the processor's own prefetcher would not fetch in time.
+struct Prefetch {
+  int buffer = -1;
+  Expr index;
+};
+
 // One sweep over the reduced axes. A kernel without any has none.
 struct CpuPass {
   std::vector<int> reduces;
   std::vector<int> checks;
   std::vector<int> writes;
   std::vector<int> kept;  // costly values that it leaves in scratch for a later pass
-  int cost = 0;           // roughly, in instructions for each vector
+  std::vector<Prefetch> prefetches;
+  int cost = 0;  // roughly, in instructions for each vector
 };
 
 // An axis that work items divide among themselves, `step` points to each.

@@ -54,6 +54,7 @@ class BodyWriter {
   [[nodiscard]] std::string value(int instr, DType type, bool as_vector) const;
   [[nodiscard]] std::string index(const Expr& index) const;  // in the first lane
   [[nodiscard]] std::string index(const Expr& index, DType type, bool as_vector) const;
+  [[nodiscard]] std::string address(int buffer, const Expr& index) const;
 
   // The type in which a Reduce or Scan accumulates.
   [[nodiscard]] DType accumulated_type(int instr) const;
@@ -77,7 +78,6 @@ class BodyWriter {
   [[nodiscard]] std::string scattered_places(int buffer, const Expr& index) const;
   [[nodiscard]] std::string uniform_condition(const std::vector<Expr>& guard) const;
   [[nodiscard]] std::string lane_mask(const std::vector<Expr>& guard) const;
-  [[nodiscard]] std::string address(int buffer, const Expr& index) const;
   [[nodiscard]] std::string tile_address(const std::string& tile) const;
 
   const Kernel& kernel_;

@@ -7,6 +7,7 @@
 #include "codegen/cpu/body_writer.h"
 #include "codegen/emit.h"
 #include "schedule/cpu_schedule.h"
+#include "support/error.h"
 
 namespace flyback {
 namespace {
@@ -227,7 +228,7 @@ class Emitter {
   }
 
   void write_item() {
-    if (kernel_.axes.empty()) return finish();
+    if (schedule_.vector_axis < 0) return write_passes();
     switch (schedule_.loops) {
       case CpuLoops::Pointwise: return for_vectors({}, [&] { finish(); });
       case CpuLoops::Transposed: return write_transposed_tile();
@@ -311,6 +312,9 @@ class Emitter {
   void write_step(const CpuPass& pass, const std::string& subscript) {
     const std::string kept_at =
         schedule_.loops == CpuLoops::Rows ? concat(" + (", text(schedule_.kept_index), ")") : "";
+    for (const Prefetch& place : pass.prefetches) {
+      if (!body_.in_tail()) code_.line("__builtin_prefetch(", body_.address(place.buffer, place.index), ");");
+    }
     // Users come first, so that a kept value hides those that only it needed.
     for (auto kept = earlier_kept_.rbegin(); kept != earlier_kept_.rend(); ++kept) {
       if (!std::ranges::binary_search(body_.missing(needs_of(kernel_, pass)), *kept)) continue;
@@ -483,6 +487,12 @@ class Emitter {
 
 Emitted emit_cpu(const Kernel& kernel, const Specialisation& parameters, const std::string& name,
                  const Target& target) {
+  // An access takes its width from its pointer's type.
+  const auto agrees = [&](const auto& access) {
+    return access.buffer < 0 || parameters.at(access.buffer).dtype == access.storage;
+  };
+  FLYBACK_ASSERT(std::ranges::all_of(kernel.body, agrees) && std::ranges::all_of(kernel.writes, agrees), name,
+                 " accesses a buffer as another type than its parameter's");
   const CpuSchedule schedule = cpu_schedule(kernel, parameters, target.isa);
   return {.source = Emitter(kernel, schedule).run(parameters, name),
           .schedule = to_string(schedule),

@@ -116,7 +116,7 @@ FB_INLINE V polynomial(V x, f32 lowest, Higher... higher) {
   }
 }
 
-// exp(x) is `fraction` times a power of two. The lowest 9 bits of `power` hold that exponent plus a bias.
+// exp(x) is 1 + `fraction`, times a power of two. The lowest 9 bits of `power` hold that exponent plus a bias.
 template <class V>
 struct SplitExp {
   V fraction;
@@ -130,8 +130,11 @@ FB_INLINE SplitExp<V> split_exp(V x) {
   const V whole = shifted - kWholeNumbers;
   // log(2) in two parts, the first so short that its product is exact.
   const V rest = multiply_add(whole, -0x1.7f7d1cp-20F, multiply_add(whole, -0x1.62e4p-1F, x));
-  return {polynomial(rest, 1.0F, 1.0F, 0.49999994F, 0.166665211F, 0.0416682586F, 0.00836866908F, 0.00138212682F),
-          bit_cast<Bits<V>>(shifted)};
+  // Pairs of terms go side by side: a loop of these is bound by the length of the chain, not by the count of steps.
+  const V square = rest * rest;
+  const V high = multiply_add(square, 0.00138212682F, polynomial(rest, 0.0416682586F, 0.00836866908F));
+  const V series = multiply_add(square, high, polynomial(rest, 0.49999994F, 0.166665211F));
+  return {multiply_add(square, series, rest), bit_cast<Bits<V>>(shifted)};
 }
 
 template <class V>
@@ -144,8 +147,8 @@ FB_INLINE V exp(V x) {
     const auto [fraction, power] = split_exp<254>(lesser(vanishes ? V{} : x, filled<V>(89.0F)));
     // Two factors reach both the subnormal numbers and infinity.
     const Bits<V> half = power >> 1;
-    const V result = fraction * bit_cast<V>(half << 23) * bit_cast<V>((power - half) << 23);
-    return vanishes ? V{} : result;
+    const V first = bit_cast<V>(half << 23);
+    return multiply_add(fraction, first, first) * (vanishes ? V{} : bit_cast<V>((power - half) << 23));
   }
 }
 
@@ -159,7 +162,8 @@ FB_INLINE V tanh(V x) {
     const V series = polynomial(square, -0.333332807F, 0.133314058F, -0.0537365153F, 0.0206281673F, -0.0056922962F);
     const V near = multiply_add(series * square, size, size);
     const auto [fraction, power] = split_exp<127>(size + size);
-    const V far = 1.0F - 2.0F / multiply_add(fraction, bit_cast<V>(power << 23), 1.0F);
+    const V scale = bit_cast<V>(power << 23);
+    const V far = 1.0F - 2.0F / multiply_add(fraction, scale, scale + 1.0F);
     return copy_sign(size < 0.625F ? near : far, x);
   }
 }

@@ -9,35 +9,37 @@ namespace fb {
 template <class V>
 FB_INLINE Like<f32, V> f16_to_float(V half) {
   using F = Like<f32, V>;
-  if constexpr (FB_AVX2 && sizeof(V) >= 16) {
+#if FB_AVX2
+  if constexpr (sizeof(V) >= 16) {
     F result;
     asm("vcvtph2ps %1, %0" : "=v"(result) : "v"(half));
     return result;
-  } else {
-    const auto bits = cast<u32>(half);
-    const auto shifted = (bits & 0x7fff) << 13;
-    const F subnormal = bit_cast<F>(shifted + (113U << 23)) - 0x1p-14F;
-    const F normal = bit_cast<F>(shifted >= (31U << 23) ? shifted + (224U << 23) : shifted + (112U << 23));
-    return copy_sign(shifted < (1U << 23) ? subnormal : normal, bit_cast<F>(bits << 16));
   }
+#endif
+  const auto bits = cast<u32>(half);
+  const auto shifted = (bits & 0x7fff) << 13;
+  const F subnormal = bit_cast<F>(shifted + (113U << 23)) - 0x1p-14F;
+  const F normal = bit_cast<F>(shifted >= (31U << 23) ? shifted + (224U << 23) : shifted + (112U << 23));
+  return copy_sign(shifted < (1U << 23) ? subnormal : normal, bit_cast<F>(bits << 16));
 }
 
 template <class F>
 FB_INLINE Like<u16, F> float_to_f16(F x) {
-  if constexpr (FB_AVX2 && sizeof(F) >= 32) {
+#if FB_AVX2
+  if constexpr (sizeof(F) >= 32) {
     Like<u16, F> result;
     asm("vcvtps2ph $0, %1, %0" : "=v"(result) : "v"(x));
     return result;
-  } else {
-    using U = Bits<F>;
-    const U size = bit_cast<U>(abs(x));
-    // Floats near 0.5 are spaced as subnormal halves are, so the addition does the rounding.
-    const U subnormal = bit_cast<U>(abs(x) + 0.5F) - (126U << 23);
-    const U normal = (size - (112U << 23) + 0xfff + ((size >> 13) & 1)) >> 13;
-    const U beyond = size > (255U << 23) ? filled<U>(0x7e00) : filled<U>(0x7c00);
-    const U half = size >= (143U << 23) ? beyond : size < (113U << 23) ? subnormal : normal;
-    return cast<u16>(half | ((bit_cast<U>(x) >> 16) & 0x8000));
   }
+#endif
+  using U = Bits<F>;
+  const U size = bit_cast<U>(abs(x));
+  // Floats near 0.5 are spaced as subnormal halves are, so the addition does the rounding.
+  const U subnormal = bit_cast<U>(abs(x) + 0.5F) - (126U << 23);
+  const U normal = (size - (112U << 23) + 0xfff + ((size >> 13) & 1)) >> 13;
+  const U beyond = size > (255U << 23) ? filled<U>(0x7e00) : filled<U>(0x7c00);
+  const U half = size >= (143U << 23) ? beyond : size < (113U << 23) ? subnormal : normal;
+  return cast<u16>(half | ((bit_cast<U>(x) >> 16) & 0x8000));
 }
 
 // The upper 16 bits are the nearest bfloat16.

@@ -321,12 +321,16 @@ FB_INLINE V keep_nan(V result, V x) {
 }
 
 // An x86 instruction on float vectors of any width. The built-ins differ by width, and between g++ and clang.
+#if FB_AVX2
 #define FB_FLOAT_INSTRUCTION(result, name, operands, ...)  \
   if constexpr (sizeof(result[0]) == 4) {                  \
     asm(name "ps " operands : "=v"(result) : __VA_ARGS__); \
   } else {                                                 \
     asm(name "pd " operands : "=v"(result) : __VA_ARGS__); \
   }
+#else
+#define FB_FLOAT_INSTRUCTION(...)
+#endif
 
 template <class V>
 constexpr bool kHasFloatInstructions = FB_AVX2&& kIsFloat<V>&& kLanes<V> > 1;
