@@ -1,6 +1,6 @@
 # Each folder that has a *_test.cpp becomes one program, <folder>_test.
 
-find_package(GTest CONFIG REQUIRED)
+include("${PROJECT_SOURCE_DIR}/cmake/GoogleTestLibraries.cmake")
 
 flyback_add_precompiled_header(flyback_test_pch <gmock/gmock.h> <gtest/gtest.h>)
 target_link_libraries(flyback_test_pch PRIVATE GTest::gmock)

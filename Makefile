@@ -1,0 +1,81 @@
+# Needs only Python, make and a C++ compiler. All else goes into $(VENV) and $(BUILD).
+
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build
+JOBS ?= $(shell nproc)
+
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+
+RUN := $(VENV)/bin/python
+PIP := $(RUN) -m pip install --quiet
+CMAKE := $(VENV)/bin/cmake -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE="$(abspath $(RUN))"
+CPP_FILES = $(shell find src tests/cpp -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
+NVIDIA_FOLDERS := import glob, sysconfig; print(":".join(glob.glob(sysconfig.get_path("platlib") + "/nvidia/*/lib")))
+
+.PHONY: demo install test test-cpp test-python test-slow test-package bench lint lint-cpp lint-python format clean
+.NOTPARALLEL:
+
+demo: install
+	$(RUN) examples/generate.py
+
+# Editable, and incremental after the first time.
+install: $(VENV)/.has-build
+	@echo "Building flyback. The first time takes several minutes, and downloads PyTorch."
+	$(PIP) --no-build-isolation --config-settings=build-dir=$(BUILD)/python --editable '.[examples]'
+
+test: test-cpp test-python
+
+# The test group brings PyTorch, whose wheels bring NVRTC.
+test-cpp: $(VENV)/.has-build $(VENV)/.has-test
+	$(CMAKE) -B $(BUILD)/sanitize -DFLYBACK_TESTS=ON -DFLYBACK_SANITIZE=ON
+	$(VENV)/bin/cmake --build $(BUILD)/sanitize
+	FLYBACK_TEST_LIBRARY_PATH="$$($(RUN) -c '$(NVIDIA_FOLDERS)')" \
+	  $(VENV)/bin/ctest --test-dir $(BUILD)/sanitize --parallel $(JOBS) --output-on-failure --no-tests=error
+
+test-python: $(VENV)/.has-test install
+	$(RUN) -m pytest -n 2 tests/python
+
+test-slow: $(VENV)/.has-test install
+	$(RUN) -m pytest -n 2 -m slow tests/python
+
+test-package: $(VENV)/.has-test
+	$(RUN) -m pytest tests/packaging
+
+bench: $(VENV)/.has-test install
+	$(RUN) bench/run.py
+
+lint: lint-python lint-cpp
+
+# mypy reads PyTorch's annotations, hence the test group.
+lint-python: $(VENV)/.has-lint $(VENV)/.has-test
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/mypy
+
+# clang-tidy cannot read g++'s precompiled headers. Going without them also shows up any missing #include.
+lint-cpp: $(VENV)/.has-build $(VENV)/.has-lint
+	@$(VENV)/bin/clang-format --dry-run --Werror $(CPP_FILES)
+	$(CMAKE) -B $(BUILD)/lint -DFLYBACK_TESTS=ON -DFLYBACK_PYTHON=ON -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
+	{ find src tests/cpp -mindepth 2 -name '*.cpp'; ls tests/cpp/*.cpp $(BUILD)/lint/layers/*/*.cpp; } | \
+	  xargs -P $(JOBS) -n 1 $(VENV)/bin/clang-tidy --quiet --config-file=.clang-tidy -p $(BUILD)/lint
+
+format: $(VENV)/.has-lint
+	@$(VENV)/bin/clang-format -i $(CPP_FILES)
+	$(VENV)/bin/ruff check --fix-only --quiet .
+	$(VENV)/bin/ruff format .
+
+clean:
+	rm -rf $(BUILD)
+
+# pip reads dependency groups from 25.1 on. A venv that uv made has no pip.
+$(VENV)/.has-pip:
+	test -x $(RUN) || $(PYTHON) -m venv $(VENV)
+	$(RUN) -m pip --version >/dev/null 2>&1 || $(RUN) -m ensurepip
+	$(PIP) 'pip>=25.1'
+	@touch $@
+
+$(VENV)/.has-build $(VENV)/.has-test $(VENV)/.has-lint: $(VENV)/.has-%: pyproject.toml $(VENV)/.has-pip
+	$(PIP) --group $*
+	@touch $@

@@ -1,0 +1,91 @@
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <array>
+#include <cstdlib>
+#include <string>
+#include <vector>
+
+#include "scoped_variable.h"
+#include "support/error.h"
+#include "toolchain/build.h"
+#include "toolchain/doctor.h"
+#include "toolchain/nvrtc_api.h"
+
+namespace flyback {
+namespace {
+
+using testing::AllOf;
+using testing::HasSubstr;
+using testing::StartsWith;
+using testing::ThrowsMessage;
+
+constexpr Target kHopper = {.compute_capability = 90};
+
+BuildRequest kernel(const std::string& body, const std::string& preamble = "") {
+  return {.device = Device::Cuda,
+          .name = "trial",
+          .source = concat(preamble, "\nextern \"C\" __global__ void run(int* x) { ", body, " }"),
+          .headers = {}};
+}
+
+class Nvrtc : public testing::Test {
+ protected:
+  void SetUp() override {
+    try {
+      nvrtc_api();
+    } catch (const ToolchainError& error) {
+      const char* folders = std::getenv("FLYBACK_TEST_LIBRARY_PATH");
+      if (folders != nullptr && *folders != '\0') throw;
+      GTEST_SKIP() << error.what();
+    }
+  }
+};
+
+TEST_F(Nvrtc, BuildsAndCachesACubinForEachGpuWithNoHostCompiler) {
+  const ScopedVariable compiler("CXX", "no-such-compiler");
+  const std::array headers = {Header{.name = "flyback/value.h", .text = "#define VALUE 1"}};
+  std::vector requests = {kernel("*x = VALUE;", "#include \"flyback/value.h\""), kernel("*x = 2;")};
+  requests[0].headers = headers;
+  for (const bool warm : {false, true}) {
+    for (const int capability : {80, 90}) {
+      for (const BuildResult& result : build_kernels(requests, {.compute_capability = capability})) {
+        EXPECT_THAT(result.binary, AllOf(StartsWith("\177ELF"), HasSubstr(concat("sm_", capability))));
+        EXPECT_EQ(result.from_cache, warm);
+      }
+    }
+  }
+}
+
+TEST_F(Nvrtc, HopperHasItsOwnInstructions) {
+  const auto request = kernel(R"(asm volatile("wgmma.fence.sync.aligned;");)");
+  EXPECT_THAT(build_kernels({request}, kHopper).at(0).binary, HasSubstr("sm_90a"));
+}
+
+TEST_F(Nvrtc, DeviceAssertionsAreKept) {
+  const auto request = kernel(R"(if (*x < 0) __assertfail("out of range", "kernel", 0, "run", 1);)");
+  EXPECT_THAT(build_kernels({request}, kHopper).at(0).binary,
+              AllOf(HasSubstr("__assertfail"), HasSubstr("out of range")));
+}
+
+TEST_F(Nvrtc, FailureCarriesTheLog) {
+  EXPECT_THAT([] { build_kernels({kernel("*x = undeclared;")}, kHopper); },
+              ThrowsMessage<ToolchainError>(AllOf(HasSubstr("trial"), HasSubstr("undeclared"))));
+}
+
+TEST_F(Nvrtc, UnknownGpuNamesTheCure) {
+  EXPECT_THAT([] { build_kernels({kernel("")}, {.compute_capability = 999}); },
+              ThrowsMessage<ToolchainError>(AllOf(HasSubstr("sm_999"), HasSubstr("sm_90"), HasSubstr("Install"))));
+}
+
+TEST_F(Nvrtc, DoctorNamesTheLibrary) {
+  EXPECT_THAT(describe_toolchain(), testing::Contains(StartsWith("NVRTC: " + nvrtc_api().path.string())));
+}
+
+TEST(MissingNvrtc, NamesTheCure) {
+  EXPECT_THAT([] { NvrtcApi::open({"libnvrtc.so.0"}); },
+              ThrowsMessage<ToolchainError>(AllOf(HasSubstr("libnvrtc.so.0"), HasSubstr("pip install"))));
+}
+
+}  // namespace
+}  // namespace flyback
