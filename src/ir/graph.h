@@ -33,7 +33,7 @@ enum class NodeKind : std::uint8_t {
   Relax,       // operand 0 between a half-precision type and float32, in either direction, with no need to round
   View,        // operand 0 at the coordinates `index`, which are in range wherever the value is used
   Strided,     // the element at address index[0] of operand 0, which is in memory
-  Select,      // operand 0 where index[0] >= 0, else operand 1; the other is not evaluated
+  Select,      // operand 0 where index[0] >= 0, else operand 1; only operand 0 may be a View that is out of range elsewhere
   CheckIndex,  // i64 operand 0, plus the extent index[0] if it is negative and `wraps`; an error if out of range
   Reduce,      // `reduction` over `dims`, which stay with size 1; a position counts row-major over those dims
   Scan,        // the running `reduction` along dims[0]

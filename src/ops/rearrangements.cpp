@@ -16,11 +16,11 @@ Value join_by_select(std::span<const Value> pieces, int dim, Shape sizes) {
   std::vector<Expr> at = coordinates(sizes);
   const Expr position = at[dim];
   Expr end = sizes[dim];
-  Value joined;
+  Value joined = full(pieces.front(), 0, sizes);
   for (auto piece = pieces.rbegin(); piece != pieces.rend(); ++piece) {
     const Expr start = end - piece->size(dim);
     at[dim] = piece->size(dim) == 1 ? 0 : position - start;
-    joined = joined.is_literal() ? view(*piece, sizes, at) : view_or(*piece, at, end - 1 - position, joined);
+    joined = view_or(*piece, at, least_margin({position - start, end - 1 - position}), joined);
     end = start;
   }
   return joined;

@@ -21,6 +21,14 @@ bool may_leave_range(Op op) {
          op == Op::Div || op == Op::Shl;
 }
 
+// min(a, b) >= 0 is two conditions, each of which may be known, or be the same for all of a vector's lanes.
+void add_conjuncts(const Expr& condition, std::vector<Expr>& conjuncts) {
+  const Atom* atom = condition.as_atom();
+  if (atom == nullptr || atom->kind != AtomKind::Min) return conjuncts.push_back(condition);
+  add_conjuncts(atom->left, conjuncts);
+  add_conjuncts(atom->right, conjuncts);
+}
+
 }  // namespace
 
 Inliner::Inliner(const Graph& graph, std::span<const std::optional<TensorRef>> homes, Device device, const Shape& sizes,
@@ -141,18 +149,29 @@ bool Inliner::depends_on(int value, int earlier) const {
 }
 
 int Inliner::select(const Node& node, int site) {
-  const Expr condition = index(node, site)[0];
-  if (proves_le(0, condition)) return value(node.operands[0], site);
-  if (proves_lt(condition, 0)) return value(node.operands[1], site);
-  const auto side = [&](NodeId operand, const Expr& holds) {
-    std::vector<Expr> guard = sites_[site].guard;
-    std::erase_if(guard, [&](const Expr& weaker) { return proves_le(holds, weaker); });
-    guard.push_back(holds);
-    return value(operand, add_site(sites_[site].at, std::move(guard)));
+  const Site& here = sites_[site];
+  std::vector<Expr> tests;
+  add_conjuncts(index(node, site)[0], tests);
+  if (std::ranges::any_of(tests, [](const Expr& test) { return proves_lt(test, 0); })) return value(node.operands[1], site);
+  std::erase_if(tests, [&](const Expr& test) {
+    return proves_le(0, test) || std::ranges::any_of(here.guard, [&](const Expr& known) { return proves_le(known, test); });
+  });
+  if (tests.empty()) return value(node.operands[0], site);
+
+  const auto side = [&](NodeId operand, const std::vector<Expr>& holding) {
+    std::vector<Expr> guard = here.guard;
+    for (const Expr& holds : holding) {
+      std::erase_if(guard, [&](const Expr& weaker) { return proves_le(holds, weaker); });
+      guard.push_back(holds);
+    }
+    return value(operand, add_site(here.at, std::move(guard)));
   };
-  const int test = builder_.test(condition);
-  const int taken = side(node.operands[0], condition);
-  return builder_.apply(Op::Where, {test, taken, side(node.operands[1], -condition - 1)});
+  int all = builder_.test(tests.front());
+  for (const Expr& test : std::span(tests).subspan(1)) all = builder_.apply(Op::And, {all, builder_.test(test)});
+  const int taken = side(node.operands[0], tests);
+  // A guard cannot say "not all of these", and the other side is in range everywhere, so it may go without.
+  const int other = tests.size() == 1 ? side(node.operands[1], {-tests.front() - 1}) : value(node.operands[1], site);
+  return builder_.apply(Op::Where, {all, taken, other});
 }
 
 }  // namespace flyback
