@@ -23,7 +23,7 @@ function(flyback_add_layer name)
   target_include_directories(flyback_${name} PUBLIC "${include_folder}")
   list(TRANSFORM arg_NEEDS PREPEND flyback_)
   target_link_libraries(flyback_${name} PUBLIC ${arg_NEEDS})
-  target_precompile_headers(flyback_${name} REUSE_FROM flyback_pch)
+  flyback_use_precompiled_header(flyback_${name} flyback_pch)
 endfunction()
 
 # Adds to `target` the definition of `function`, which returns the name and text of each file under `folder`.

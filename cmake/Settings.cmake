@@ -33,7 +33,7 @@ set(flyback_standard_headers
     <optional> <set> <span> <stdexcept> <string> <string_view> <unordered_map> <unordered_set> <utility> <variant>
     <vector>)
 
-# A target that only holds a precompiled header, for others to name in REUSE_FROM.
+# A target that only holds a precompiled header, for others to share.
 function(flyback_add_precompiled_header target)
   set(empty "${PROJECT_BINARY_DIR}/generated/empty.cpp")
   file(CONFIGURE OUTPUT "${empty}" CONTENT "")
@@ -42,3 +42,9 @@ function(flyback_add_precompiled_header target)
 endfunction()
 
 flyback_add_precompiled_header(flyback_pch)
+
+function(flyback_use_precompiled_header target holder)
+  if(NOT CMAKE_DISABLE_PRECOMPILE_HEADERS)
+    target_precompile_headers(${target} REUSE_FROM ${holder})
+  endif()
+endfunction()
