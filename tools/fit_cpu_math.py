@@ -26,9 +26,7 @@ def minimax(basis: Array, values: Array) -> Array:
     return np.asarray(solution, dtype=np.float64)
 
 
-def fit(
-    name: str, terms: int, low: float, high: float, problem: Callable[[Array], tuple[Array, Array, Array]]
-) -> None:
+def fit(name: str, terms: int, low: float, high: float, problem: Callable[[Array], tuple[Array, Array, Array]]) -> None:
     """`problem` gives the polynomial's variable, its wanted value, and what an error in that value is scaled by."""
     variable, wanted, weight = problem(low + (high - low) * (1 - np.cos(np.linspace(0.01, np.pi, 600))) / 2)
     basis = np.vander(variable, terms, increasing=True) * weight[:, None]

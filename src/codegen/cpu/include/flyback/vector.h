@@ -333,7 +333,7 @@ FB_INLINE V keep_nan(V result, V x) {
 #endif
 
 template <class V>
-constexpr bool kHasFloatInstructions = FB_AVX2&& kIsFloat<V>&& kLanes<V> > 1;
+constexpr bool kHasFloatInstructions = (FB_AVX2 && kIsFloat<V> && sizeof(V) >= 16);
 
 // These give `a` on a tie, and where either is a NaN.
 template <class V>
