@@ -45,12 +45,27 @@ int Inliner::add_site(std::vector<Expr> at, std::vector<Expr> guard) {
   return static_cast<int>(sites_.size()) - 1;
 }
 
+// What does not vary along a reduced axis is computed even if that axis is empty, and fusion may make any axis reduced.
+std::vector<Expr> Inliner::check_guard(int site) const {
+  std::vector<Expr> guard = sites_[site].guard;
+  for (const Axis& axis : builder_.kernel().axes) {
+    if (std::ranges::count(guard, axis.extent - 1) == 0) guard.push_back(axis.extent - 1);
+  }
+  return guard;
+}
+
+int Inliner::load(int buffer, DType storage, const Expr& index, int site) {
+  bool gathers = false;
+  index.for_each_atom([&](const Atom& atom) { gathers |= atom.kind == AtomKind::Loaded; });
+  return builder_.load(buffer, storage, index, gathers ? check_guard(site) : sites_[site].guard);
+}
+
 int Inliner::value(NodeId id, int site) {
   if (const auto known = values_.find({id, site}); known != values_.end()) return known->second;
   const Node& node = graph_[id];
   int result = 0;
   if (const auto& home = homes_[id]) {
-    result = builder_.load(home->buffer, node.dtype, address(home->layout, sites_[site].at), sites_[site].guard);
+    result = load(home->buffer, node.dtype, address(home->layout, sites_[site].at), site);
   } else {
     result = compute(node, site);
     if (node.kind != NodeKind::View && node.kind != NodeKind::Strided) origins_.push_back(node.origin);
@@ -92,10 +107,10 @@ int Inliner::compute(const Node& node, int site) {
     }
     case NodeKind::View: return view(node, site);
     case NodeKind::Strided:
-      return builder_.load(homes_[node.operands[0]].value().buffer, node.dtype, index(node, site)[0], sites_[site].guard);
+      return load(homes_[node.operands[0]].value().buffer, node.dtype, index(node, site)[0], site);
     case NodeKind::Select: return select(node, site);
     case NodeKind::CheckIndex:
-      return builder_.check_index(value(node.operands[0], site), node.index[0], node.wraps, sites_[site].guard);
+      return builder_.check_index(value(node.operands[0], site), node.index[0], node.wraps, check_guard(site));
     default: throw InternalError("flyback bug: a node that needs a buffer is read before it has one");
   }
 }
@@ -115,7 +130,7 @@ int Inliner::map(const Node& node, int site) {
       check.kind = InstrKind::CheckDivisor;
       check.type = divisor.type;
       check.operands = {operands[1]};
-      check.guard = sites_[site].guard;
+      check.guard = check_guard(site);
       operands[1] = builder_.add(std::move(check));
     }
   }

@@ -15,6 +15,8 @@ constexpr double kBroadcastReuse = 16;
 // Any value beyond these is staged, which bounds recursion and the size of a kernel.
 constexpr int kMostInlinedNodes = 200;
 constexpr std::size_t kMostInlinedReads = 24;
+// A reshape may name a coordinate several times, so the index through a chain of them grows exponentially.
+constexpr double kMostIndexGrowth = 128;
 
 double elements(const Node& node) {
   double count = 1;
@@ -31,6 +33,17 @@ bool is_computed(const Node& node) {
          node.kind == NodeKind::Select;
 }
 
+// The most times that a view's index names any one of its coordinates.
+int repeats_in_index(const Node& node) {
+  std::vector<int> mentions(node.sizes.size() + 1, 0);
+  for (const Expr& part : node.index) {
+    part.for_each_atom([&](const Atom& atom) {
+      if (atom.kind == AtomKind::Axis) ++mentions[atom.id];
+    });
+  }
+  return std::max(std::ranges::max(mentions), 1);
+}
+
 bool always_runs(const Node& node) {
   const auto* host = node.call ? std::get_if<HostCall>(node.call.get()) : nullptr;
   return node.kind == NodeKind::Update || node.kind == NodeKind::Input || (host != nullptr && !host->is_library);
@@ -40,6 +53,7 @@ struct Demand {
   bool live = false;
   bool stored = false;   // a Store or Update wants it in memory anyway
   bool partial = false;  // one side of a Select, which takes only a part of it
+  bool crosses = false;  // a CPU value that the GPU uses
   double elements = 0;   // how many its users evaluate, in all
 };
 
@@ -59,6 +73,7 @@ std::vector<Demand> find_demand(const Graph& graph) {
       Demand& operand = demand[*it];
       operand.live = true;
       operand.stored |= node.kind == NodeKind::Store || node.kind == NodeKind::Update;
+      operand.crosses |= node.kind != NodeKind::Call && graph[*it].device != node.device;
       operand.partial |= node.kind == NodeKind::Select;
       if (!passes_through(node)) {
         operand.elements += all;
@@ -79,10 +94,12 @@ struct Effort {
   int instructions = 0;
   int nodes = 0;
   std::vector<Read> reads;
+  double index_growth = 1;
 
   void add(const Effort& other) {
     instructions += other.instructions;
     nodes += other.nodes;
+    index_growth = std::max(index_growth, other.index_growth);
     for (const Read& read : other.reads) {
       const auto known = std::ranges::find(reads, read.node, &Read::node);
       if (known == reads.end()) {
@@ -93,6 +110,11 @@ struct Effort {
     }
   }
 };
+
+bool is_too_large(const Effort& effort) {
+  return effort.nodes > kMostInlinedNodes || effort.reads.size() > kMostInlinedReads ||
+         effort.index_growth > kMostIndexGrowth;
+}
 
 bool is_cheap(const Node& node, const Effort& effort, const Demand& demand) {
   if (effort.nodes > kCheapNodes) return false;
@@ -128,9 +150,13 @@ std::vector<Placement> place_values(const Graph& graph) {
       for (Effort::Read& read : effort.reads) {
         read.bytes = std::min(read.bytes, elements(node) * bytes_of(graph[read.node].dtype));
       }
+      if (node.kind == NodeKind::View) effort.index_growth *= repeats_in_index(node);
       // A view that a Select takes part of may be out of range elsewhere, so it cannot be evaluated whole.
       const bool can_stand_alone = is_computed(node) || (node.kind == NodeKind::View && !demand[id].partial);
-      staged = can_stand_alone && (effort.nodes > kMostInlinedNodes || effort.reads.size() > kMostInlinedReads);
+      staged = can_stand_alone && is_too_large(effort);
+      // The GPU takes one value from each CPU buffer, so the CPU picks out the elements of a larger one.
+      staged |= demand[id].crosses &&
+                std::ranges::any_of(effort.reads, [&](const auto& read) { return !graph[read.node].sizes.empty(); });
       if (is_computed(node)) {
         staged |= demand[id].stored || (demand[id].elements > elements(node) && !is_cheap(node, effort, demand[id]));
       }
