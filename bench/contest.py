@@ -81,7 +81,7 @@ class Contest:
             self._ask(entries, "load", builds=True)
             self._ask(entries, "compile", builds=True)
             self._measure(entries)
-            if self._settings.device == "cuda":
+            if self._settings.profile:
                 profiled = profiled if profiled and not profiled.lost else self._start(caches)
                 self._profile([dataclasses.replace(e, worker=profiled) for e in entries if e.backend != "nothing"])
             for entry in entries:
@@ -99,7 +99,7 @@ class Contest:
             for name in wave:
                 self._measure([entry for entry in timed if entry.name == name])
                 yield _outcome(name, entries)
-            if self._settings.device == "cuda":
+            if self._settings.profile:
                 self._ask(timed, "start_profiler", jobs=len(timed), builds=True, vital=False)
                 for name in wave:
                     self._profile([entry for entry in timed if entry.name == name])
@@ -164,9 +164,6 @@ class Contest:
 
     def _profile(self, entries: list[_Entry]) -> None:
         self._ask(entries, "profile", builds=True, vital=False)
-        if not self._settings.profile:
-            for entry in entries:
-                entry.figures.pop("top_kernels", None)
 
     def _ask(
         self, entries: list[_Entry], command: str, jobs: int = 1, builds: bool = False, vital: bool = True

@@ -2,6 +2,7 @@
 
 import argparse
 import datetime
+import gc
 import itertools
 import os
 import re
@@ -34,7 +35,7 @@ def _parse() -> tuple[list[str], Settings, Path | None]:
     parser.add_argument("--compiles", type=_positive, default=1, help="cold compiles of each model (default 1)")
     parser.add_argument("--rounds", type=_positive, help="timed rounds (default 42 on the CPU, 18 on the GPU)")
     parser.add_argument("--timeout", type=_positive, help="seconds for a compile (default 900 CPU, 150 GPU)")
-    parser.add_argument("--profile", action="store_true", help="list the GPU kernels that take most time")
+    parser.add_argument("--profile", action="store_true", help="count the GPU's launches and time each kernel")
     parser.add_argument("--verbose", action="store_true", help="show the workers' own output")
     given = parser.parse_args()
     cuda = given.device == "cuda"
@@ -56,7 +57,7 @@ def _parse() -> tuple[list[str], Settings, Path | None]:
         rounds=given.rounds or (18 if cuda else 42),
         compiles=given.compiles,
         timeout=given.timeout or (150 if cuda else 900),
-        profile=given.profile,
+        profile=given.profile and cuda,
         verbose=given.verbose,
     )
     return names, settings, given.json
@@ -72,6 +73,7 @@ def _import_for_workers(with_models: bool) -> None:
 
         for name in ("GPT2Model", "BertModel", "LlamaModel", "ViTModel", "ResNetModel"):
             getattr(transformers, name)
+    gc.freeze()  # or each collection walks all that was imported, and one that lands in a compile adds to its time
 
 
 def _run(contest: Contest, names: list[str], settings: Settings, path: Path | None) -> results.Rows:

@@ -14,13 +14,14 @@ from torch._dynamo import eval_frame, pgo
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._guards import detect_fake_mode
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
+from torch._guards import TracingContext, detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 
-from flyback._core import InputError
+from flyback._core import CompiledGraph, InputError
 
 __all__ = ["HigherOrderOperator", "OpOverload", "get_decompositions", "suggest_memory_format"]
 
@@ -31,12 +32,41 @@ def through_aot_autograd(
     gm: GraphModule, example_inputs: Sequence[Any], compiler: Compiler, decompositions: dict[Any, Any]
 ) -> Callable[..., Any]:
     """Turn Dynamo's graph into functional ATen graphs, and hand each to `compiler`."""
-    return aot_autograd(
+    direct: list[CompiledGraph] = []
+
+    def compile_for_inference(aten: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        compiled = compiler(aten, inputs)
+        if isinstance(compiled, CompiledGraph) and _wrappers_would_idle(aten, example_inputs):
+            direct.append(compiled)
+        return compiled
+
+    wrapped = aot_autograd(
         fw_compiler=compiler,
+        inference_compiler=compile_for_inference,
         decompositions=decompositions,
         partition_fn=_min_cut_partition,
         keep_inference_input_mutations=True,
     )(gm, example_inputs)
+    return direct[0].call_unboxed if direct else wrapped
+
+
+def _wrappers_would_idle(aten: GraphModule, inputs: Sequence[Any]) -> bool:
+    """Whether AOTAutograd's per-call Python, which costs more than a small plan does, would only pass values along."""
+    meta = getattr(TracingContext.try_get(), "fw_metadata", None)
+    if meta is None:
+        return False
+    tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
+    placeholders = [node.meta.get("desc") for node in aten.graph.find_nodes(op="placeholder")]
+    outputs = aten.graph.output_node().meta.get("desc")
+    return (
+        placeholders == [PlainAOTInput(index) for index in range(len(inputs))]
+        and list(outputs or ()) == [PlainAOTOutput(index) for index in range(meta.num_outputs)]
+        and all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in tensors)
+        and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+        and not (meta.num_mutated_graph_handled_indices or meta.num_mutated_inp_runtime_indices)
+        and not (meta.num_outputs_aliased or meta.num_unsafe_view_outputs or meta.dynamic_outputs)
+        and meta.grad_enabled_mutation is None
+    )
 
 
 def _min_cut_partition(*args: Any, **kwargs: Any) -> Any:

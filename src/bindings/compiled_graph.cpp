@@ -66,6 +66,8 @@ class CompiledGraph {
     return runner_->call(std::move(inputs));
   }
 
+  nb::list call_unboxed(const nb::args& inputs) { return call(nb::list(inputs)); }
+
   [[nodiscard]] bool runnable() const { return runner_.has_value(); }
   [[nodiscard]] const std::vector<std::pair<std::string, double>>& pass_timings() const { return first_->timings; }
 
@@ -112,6 +114,7 @@ void bind_compiled_graph(nb::module_& module) {
       .def(nb::init<AtenGraph&, int, nb::list, nb::object, const std::optional<std::string>&, bool>(), "graph"_a,
            "cuda_device"_a, "constants"_a, "callee_of"_a, "target"_a.none(), "refuse_fallbacks"_a)
       .def("__call__", &CompiledGraph::call)
+      .def("call_unboxed", &CompiledGraph::call_unboxed)
       .def_prop_ro("runnable", &CompiledGraph::runnable)
       .def("pass_timings", &CompiledGraph::pass_timings)
       .def("kernels", &CompiledGraph::kernels)

@@ -11,8 +11,9 @@ namespace {
 
 constexpr std::array<int, 4> kChannelsLast{0, 2, 3, 1};
 
-bool prefers_channels_last(Device /*device*/, const Shape& /*input*/, const Shape& /*weight*/, std::int64_t groups) {
-  return groups == 1;
+// On a GPU, float32 keeps eager's layout: in the other, cuDNN may take a less precise TF32 route than it does in eager.
+bool prefers_channels_last(const Site& s) {
+  return s.integer("groups") == 1 && !(s.on_gpu() && s.dtype() == DType::Float32);
 }
 
 // PyTorch tells the format from the strides, which say nothing when channels, height and width are all 1.
@@ -27,10 +28,7 @@ bool is_matrix_product(const Site& s, Value weight) {
   auto all_are = [&](const char* name, std::int64_t value) {
     return std::ranges::all_of(s.integers(name), [&](std::int64_t item) { return item == value; });
   };
-  // Convolutions and matrix products have separate TF32 settings.
-  if (s.on_gpu() && s.dtype() == DType::Float32) return false;
-  return weight.size(2) == 1 && weight.size(3) == 1 && all_are("stride", 1) && all_are("padding", 0) &&
-         s.integer("groups") == 1;
+  return weight.size(2) == 1 && weight.size(3) == 1 && all_are("stride", 1) && all_are("padding", 0);
 }
 
 Value as_matrix_product(const Site& s, Value x, Value weight, std::optional<Value> bias) {
@@ -61,8 +59,7 @@ Value convolution(const Site& s) {
   if (s.has(2)) bias = s.tensor(2);
   require(!bias || bias->dtype() == s.dtype(), "it is not of one float dtype");
 
-  const bool is_last =
-      keeps_channels_last(x) && prefers_channels_last(s.device(), x.sizes(), weight.sizes(), s.integer("groups"));
+  const bool is_last = keeps_channels_last(x) && prefers_channels_last(s);
   if (is_last && is_matrix_product(s, weight)) return as_matrix_product(s, x, weight, bias);
 
   Tensors& tensors = s.tensors();

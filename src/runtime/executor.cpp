@@ -9,6 +9,7 @@
 #include "runtime/counters.h"
 #include "runtime/cpu/launch.h"
 #include "runtime/cuda/matmul.h"
+#include "runtime/cuda/staggered_matmul.h"
 #include "runtime/prepared_plan.h"
 #include "support/error.h"
 
@@ -266,15 +267,23 @@ class Executor::Run {
     };
     const MatMulOperands operands{step.dtype, step.allow_tf32, matrix(out),
                                   matrix(a),  matrix(b),       bias ? matrix(*bias).address : 0};
+    if (is_worth_staggering(operands)) {
+      stagger(operands, [&](const MatMulOperands& part) { multiply(step.site, part); });
+    } else {
+      multiply(step.site, operands);
+    }
+    ++counts_.library_calls;
+  }
+
+  void multiply(std::size_t site, const MatMulOperands& operands) {
     void* stream = enter_gpu();
-    MatMulAlgorithm& algorithm = frame_->matmuls.find(*program_.gpu, step.site, operands);
+    MatMulAlgorithm& algorithm = frame_->matmuls.find(*program_.gpu, site, operands);
     Allocation workspace;
     if (algorithm.workspace_bytes() > 0) {
       workspace = host_.allocate_bytes(Device::Cuda, algorithm.workspace_bytes());
       temporary(workspace.owner);
     }
     algorithm.run(operands, workspace.data, stream);
-    ++counts_.library_calls;
     release_temporaries();
   }
 

@@ -112,7 +112,10 @@ void Intake::read_value(Host& host, std::size_t index, HostValue value, Reading&
     if (value == nullptr || !host.read_tensor(value, tensor)) {
       reject(index, "a plain tensor, " + expected_tensor(index), found());
     }
-    if (tensor.dtype != entry.dtype || tensor.device != entry.device || tensor.sizes.size() != entry.layout.rank) {
+    // Some of PyTorch's ops, attention among them, keep a scalar on another device than they say when traced.
+    const bool device_matters = entry.demands.accessed || entry.layout.rank > 0;
+    if (tensor.dtype != entry.dtype || (device_matters && tensor.device != entry.device) ||
+        tensor.sizes.size() != entry.layout.rank) {
       reject(index, expected_tensor(index), describe(tensor));
     }
   } else if (entry.kind == Binding::Kind::Integer) {

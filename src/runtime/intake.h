@@ -14,6 +14,7 @@ namespace flyback {
 
 // What the rest of a plan asks of a buffer.
 struct BufferDemands {
+  bool accessed = false;  // by a kernel or a matrix product, not just handed on
   bool aligned = false;
   bool written = false;
 };

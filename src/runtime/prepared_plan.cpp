@@ -26,18 +26,24 @@ std::vector<const TensorRef*> tensors_of(const MatMul& matmul) {
   return tensors;
 }
 
-// Which buffers are written. Host calls do not say, but one with no results can only be there for what it writes.
-std::vector<BufferDemands> find_writes(const Plan& plan) {
+// Host calls do not say what they write, but one with no results can only be there for that.
+std::vector<BufferDemands> find_accesses(const Plan& plan) {
   std::vector<BufferDemands> demands(plan.buffers.size());
   for (const Step& step : plan.steps) {
     if (const auto* launch = std::get_if<Launch>(&step)) {
       const Specialisation& parameters = plan.kernels.at(launch->kernel).parameters;
       FLYBACK_ASSERT(parameters.size() == launch->arguments.size(), "a launch needs an argument for each parameter");
       for (std::size_t index = 0; index < parameters.size(); ++index) {
-        if (parameters[index].written) demands.at(launch->arguments[index].buffer).written = true;
+        if (launch->arguments[index].buffer < 0) continue;
+        BufferDemands& demanded = demands.at(launch->arguments[index].buffer);
+        demanded.accessed = true;
+        demanded.written |= parameters[index].written;
       }
     } else if (const auto* matmul = std::get_if<MatMul>(&step)) {
+      for (const TensorRef* tensor : tensors_of(*matmul)) demands.at(tensor->buffer).accessed = true;
       demands.at(matmul->out.buffer).written = true;
+    } else if (const auto* reuse = std::get_if<Reuse>(&step)) {
+      demands.at(reuse->from).accessed = true;
     } else if (const auto* call = std::get_if<HostCall>(&step); call != nullptr && call->results.empty()) {
       for (const Operand& operand : call->operands) {
         if (const auto* tensor = std::get_if<TensorRef>(&operand)) demands.at(tensor->buffer).written = true;
@@ -76,7 +82,7 @@ class Preparer {
       : program_(program),
         plan_(*program.plan),
         cuda_device_(cuda_device),
-        demands_(find_writes(plan_)),
+        demands_(find_accesses(plan_)),
         is_host_tensor_(find_host_tensors(plan_)),
         is_held_(plan_.buffers.size()),
         allocated_as_(plan_.buffers.size()) {}

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import pkgutil
+import sys
 
 import pytest
 import torch
@@ -95,3 +96,19 @@ def test_bad_command(arguments, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(arguments)
     assert "usage: flyback" in capsys.readouterr().err
+
+
+def test_a_plain_inference_call_runs_no_python_below_dynamo():
+    def files_run_by(function, *args):
+        compiled, seen = torch.compile(function, backend="flyback"), set()
+        compiled(*args)
+        sys.setprofile(lambda frame, event, _: seen.add(frame.f_code.co_filename) if event == "call" else None)
+        try:
+            compiled(*args)
+        finally:
+            sys.setprofile(None)
+        return [name for name in seen if name.endswith("runtime_wrappers.py") or "/flyback/_" in name]
+
+    assert files_run_by(lambda x: x + 1, torch.ones(3)) == []
+    # PyTorch has to count this write in the input's version.
+    assert files_run_by(lambda x: x.add_(1) * 2, torch.ones(3)) != []

@@ -98,3 +98,9 @@ def test_matches_eager_at_changing_sizes(name, device):
 
     sizes = [resized(lambda n: n // 16 * 16 + 16), resized(lambda n: n + 1), resized(lambda n: n // 3)]
     check(fn, *(arguments(shapes, dtype, device) for shapes in sizes), dynamic=True)
+
+
+@pytest.mark.parametrize("columns", [5001, 5002, 5004, 5007])
+def test_product_with_misaligned_rows(columns, gpu):
+    x, weight = arguments([(403, 64), (columns, 64)], BF16, gpu)
+    check(lambda x, weight: F.linear(x, weight), (x, weight), kernels=0)
