@@ -183,6 +183,19 @@ Value embedding_backward(const Site& s) {
   return scatter(s, base, places, gradient, Write::Accumulate);
 }
 
+// Marks where each run ends, and counts the marks. Counts that are negative or have the wrong sum fail the index check.
+Value repeated_positions(const Site& s) {
+  const Value counts = cast(s.tensor(0), DType::Int64);
+  require(counts.rank() == 1 && proves_le(1, counts.size(0)), "its counts may be empty");
+  const Expr& total = s.shape()[0];
+  auto running_sum = [&](Value x) { return x.with(s.builder().scan(Reduction::Sum, x.id(), 0)); };
+  const Value ends = running_sum(counts);
+  const Value is_wrong = (counts < 0) | ne(view(ends, {}, {counts.size(0) - 1}), s.index(total));
+  const Places places{counts.sizes(), {0}, {{0, where(is_wrong, -1, ends)}}, false};
+  const Value marks = scatter(s, full(counts, 0, {total + 1}), places, full(counts, 1, {}), Write::Accumulate);
+  return cast(running_sum(view(marks, {total}, coordinates({total}))), s.dtype());
+}
+
 }  // namespace
 
 Value gather(Value x, const Places& places) {
@@ -202,6 +215,7 @@ void add_indexing(Table& table) {
   table.add("index_copy", index_copy);
   table.add("index_add", index_add);
   table.add("index_fill.int_Scalar index_fill.int_Tensor", index_fill);
+  table.add("repeat_interleave.Tensor", repeated_positions);
   table.add("embedding_dense_backward", embedding_backward);
 }
 

@@ -22,8 +22,8 @@ struct Moments {
 
 Moments moments(Value x, const Dims& dims, double epsilon) {
   require(count_over(x, dims) != 0, "it normalises over no elements");
-  const Value centre = mean(x, dims);
-  const Value variance = mean(square(x - centre), dims);
+  const auto [centre, squares] = spread_of(x, dims);
+  const Value variance = squares / number(squares, count_over(x, dims));
   return {centre, variance, rsqrt(variance + epsilon)};
 }
 
@@ -51,7 +51,7 @@ Value per_row(const Site& s, Key key, Value x) {
 
 Values layer_norm(const Site& s) {
   const Value x = real(s, 0);
-  const Moments m = moments(x, dim_range(leading_rank(s, x), x.rank()), s.number("eps"));
+  const Moments m = moments(s.tensor(0), dim_range(leading_rank(s, x), x.rank()), s.number("eps"));
   return {affine(s, (x - m.mean) * m.rstd, std::identity()), as_result(s, 1, m.mean), as_result(s, 2, m.rstd)};
 }
 
@@ -95,9 +95,9 @@ Value grouped(const Site& s, Value x) {
 }
 
 Values group_norm(const Site& s) {
-  const Value x = grouped(s, real(s, 0));
+  const Value x = grouped(s, s.tensor(0));
   const Moments m = moments(x, dim_range(2, x.rank()), s.number("eps"));
-  const Value normal = reshape((x - m.mean) * m.rstd, s.shape());
+  const Value normal = reshape((widen(x) - m.mean) * m.rstd, s.shape());
   return {affine(s, normal, [&](Value vector) { return along(vector, 1, normal.rank()); }), as_result(s, 1, m.mean),
           as_result(s, 2, m.rstd)};
 }
@@ -142,7 +142,7 @@ Values batch_norm_in_training(const Site& s, bool returns_running) {
   require(returns_running || !s.has("running_mean"), "it updates its running statistics in place");
   const Value x = real(s, 0);
   const Dims dims = all_but_channels(x);
-  const Moments m = moments(x, dims, s.number("eps"));
+  const Moments m = moments(s.tensor(0), dims, s.number("eps"));
   Values results{affine(s, (x - m.mean) * m.rstd, [&](Value vector) { return along(vector, 1, x.rank()); }),
                  as_result(s, 1, m.mean), as_result(s, 2, m.rstd)};
   if (returns_running) {
@@ -186,6 +186,11 @@ void add_norms(Table& table) {
   table.add("_native_batch_norm_legit_functional", [](const Site& s) {
     require(s.flag("training"), "it is not in training mode");
     return batch_norm_in_training(s, true);
+  });
+  table.add("_batch_norm_with_update_functional", [](const Site& s) {
+    Values results = batch_norm_in_training(s, true);
+    results.insert(results.begin() + 3, Value());  // cuDNN's reserve
+    return results;
   });
   table.add("cudnn_batch_norm", [](const Site& s) {
     require(!s.flag("training"), "cuDNN's backward pass needs its own reserve");

@@ -20,7 +20,7 @@ Value unary(const Site& s) {
 // In the result's own type, so that a half-precision scalar is rounded to it.
 template <Op op>
 Value binary(const Site& s) {
-  return apply(op, {s.operand(0, s.dtype()), s.operand(1, s.dtype())});
+  return apply(op, {s.rounded(0, s.dtype()), s.rounded(1, s.dtype())});
 }
 
 template <Op op>
@@ -44,19 +44,25 @@ Value logical(const Site& s) {
   return apply(op, {truth(s, 0), truth(s, 1)});
 }
 
+bool is_host_scalar(const Site& s, int position) {
+  return !s.is_tensor(position) || (s.meta(position).device == Device::Cpu && s.meta(position).layout.sizes.empty());
+}
+
 // Eager reads a 0-d CPU tensor like a Python number: in any arithmetic on a GPU, and as a right factor on the CPU.
 Value arithmetic_operand(const Site& s, int position, bool is_right_factor = false) {
-  const bool is_host_scalar =
-      s.is_tensor(position) && s.meta(position).device == Device::Cpu && s.meta(position).layout.sizes.empty();
-  return is_host_scalar && (s.on_gpu() || is_right_factor) ? s.operand(position, math_type(s.dtype()))
-                                                           : s.math(position);
+  return is_host_scalar(s, position) && (s.on_gpu() || is_right_factor) ? s.operand(position, math_type(s.dtype()))
+                                                                        : s.math(position);
 }
 
 Value add_scaled(const Site& s, int first, int second, bool subtracts) {
-  const Value a = arithmetic_operand(s, first);
-  const Value b = arithmetic_operand(s, second);
+  // Eager's CPU kernel rounds a scalar to the result's type, where it may overflow.
+  auto term = [&](int position) {
+    return s.on_gpu() ? arithmetic_operand(s, position) : widen(s.operand(position, s.dtype()));
+  };
+  const Value a = term(first);
+  const Value b = term(second);
   if (!s.has("alpha") || s.equals("alpha", 1)) return subtracts ? a - b : a + b;
-  const Value given = s.checked("alpha", a.dtype());
+  const Value given = widen(s.checked("alpha", s.on_gpu() ? a.dtype() : s.dtype()));
   const Value alpha = subtracts ? -given : given;
   return is_float(a.dtype()) ? fma(b, alpha, a) : a + b * alpha;
 }
@@ -73,31 +79,64 @@ Value true_divide(const Site& s) {
 // Whether a truncated remainder has the opposite sign to the divisor.
 Value needs_flooring(Value remainder, Value divisor) { return ne(remainder, 0) & ((remainder < 0) ^ (divisor < 0)); }
 
+// A division whose result is made whole, so that every rounding on the way must be eager's.
+struct WholeDivision {
+  explicit WholeDivision(const Site& s) : step_type(s.dtype()) {
+    // A divisor that is one number is read once, and the steps then stay in the math type.
+    const bool is_uniform = s.on_gpu() ? is_host_scalar(s, 1) : !s.is_tensor(1) || holds_one_element(s.meta(1).layout);
+    if (is_uniform) step_type = math_type(step_type);
+    uses_reciprocal = is_uniform && s.on_gpu() && is_float(step_type);
+    dividend = cast(s.rounded(0, s.dtype()), math_type(s.dtype()));
+    divisor = cast(s.rounded(1, step_type), math_type(s.dtype()));
+  }
+
+  static bool holds_one_element(const Layout& layout) { return span_of({layout.sizes, layout.strides, 0}) == 1; }
+
+  [[nodiscard]] Value step(Value x) const { return cast(cast(x, step_type), x.dtype()); }
+  [[nodiscard]] Value divide(Value x) const { return step(uses_reciprocal ? x * (1 / divisor) : x / divisor); }
+
+  DType step_type;
+  bool uses_reciprocal = false;
+  Value dividend;
+  Value divisor;
+};
+
 Value floor_divide(const Site& s) {
-  require(!is_half(s.dtype()), "eager rounds each step of a half-precision floor division");
-  const Value a = s.math(0);
-  const Value b = s.math(1);
-  const Value remainder = apply(Op::Rem, {a, b});
-  const Value borrow = cast(needs_flooring(remainder, b), s.dtype());
-  if (!is_float(s.dtype())) return a / b - borrow;
-  const Value near = (a - remainder) / b - borrow;
+  const WholeDivision d(s);
+  const Value remainder = apply(Op::Rem, {d.dividend, d.divisor});
+  const Value borrow = cast(needs_flooring(remainder, d.divisor), remainder.dtype());
+  const Value ratio = d.divide(d.dividend);
+  if (!is_float(s.dtype())) return ratio - borrow;
+  const Value near = d.step(d.divide(d.step(d.dividend - remainder)) - borrow);
   const Value below = apply(Op::Floor, {near});
-  const Value whole = where(near - below > 0.5, below + 1, below);
-  return where(eq(b, 0), a / b, where(eq(near, 0), apply(Op::CopySign, {0, a / b}), whole));
+  const Value whole = where(d.step(near - below) > 0.5, below + 1, below);
+  return where(eq(d.divisor, 0), ratio, where(eq(near, 0), apply(Op::CopySign, {0, ratio}), whole));
 }
 
 Value divide(const Site& s) {
   const std::string_view mode = s.text("rounding_mode");
   if (mode.empty()) return true_divide(s);
   if (mode == "floor") return floor_divide(s);
-  require(!is_half(s.dtype()), "eager rounds each step of a half-precision truncating division");
-  return is_float(s.dtype()) ? apply(Op::Trunc, {true_divide(s)}) : s.math(0) / s.math(1);
+  const WholeDivision d(s);
+  return is_float(s.dtype()) ? apply(Op::Trunc, {d.divide(d.dividend)}) : d.divide(d.dividend);
 }
 
 Value floored_remainder(const Site& s) {
-  const Value b = s.operand(1, s.dtype());
-  const Value remainder = apply(Op::Rem, {s.operand(0, s.dtype()), b});
+  const Value b = s.rounded(1, s.dtype());
+  const Value remainder = apply(Op::Rem, {s.rounded(0, s.dtype()), b});
   return where(needs_flooring(remainder, b), remainder + b, remainder);
+}
+
+Value round_to_decimals(const Site& s) {
+  const std::int64_t decimals = s.integer("decimals");
+  if (decimals == 0) return to_whole<Op::Rint>(s);
+  require(is_float(s.dtype()), "it rounds integers");
+  // Eager's GPU kernel alone scales in half precision.
+  const DType dtype = s.on_gpu() ? s.dtype() : math_type(s.dtype());
+  const Value x = cast(s.tensor(0), math_type(dtype));
+  const Value scale = widen(s.constant(std::pow(10.0, std::abs(static_cast<double>(decimals))), dtype));
+  const Value whole = widen(apply(Op::Rint, {cast(decimals > 0 ? x * scale : x / scale, dtype)}));
+  return decimals > 0 ? whole / scale : whole * scale;
 }
 
 Value integer_power(Value base, std::int64_t exponent) {
@@ -109,9 +148,21 @@ Value integer_power(Value base, std::int64_t exponent) {
   return power;
 }
 
+// Squares and multiplies for each bit of the exponent. A negative one gives 0 unless the base is 1 or -1.
+Value integer_power(Value base, Value exponent) {
+  const Value vanishes = (exponent < 0) & ne(abs(base), 1);
+  Value power = full(base, 1, {});
+  for (int bit = 0; bit < 8 * bytes_of(base.dtype()); ++bit, base = square(base)) {
+    power = where(eq(apply(Op::Shr, {exponent, static_cast<double>(bit)}) & 1, 0), power, power * base);
+  }
+  return where(vanishes, 0, power);
+}
+
 Value power(const Site& s) {
   const Value x = widen(s.operand(0, s.dtype()));
-  if (!is_float(s.dtype())) return integer_power(x, s.integer(1));
+  if (!is_float(s.dtype())) {
+    return s.is_tensor(1) ? integer_power(x, s.operand(1, s.dtype())) : integer_power(x, s.integer(1));
+  }
   if (s.is_number(1)) {
     const double exponent = s.number(1);
     if (exponent == 0) return full(x, 1, x.sizes());
@@ -158,6 +209,10 @@ Value lerp(const Site& s) {
 
 Value add_combined(const Site& s, Op op) {
   const Value scale = s.has("value") ? s.math("value") : s.constant(1.0, math_type(s.dtype()));
+  // Eager's last multiplication is fused with the addition, so it cannot overflow alone.
+  if (op == Op::Mul && is_float(s.dtype()) && (!s.on_gpu() || s.equals("value", 1))) {
+    return fma(scale * s.math(1), s.math(2), s.math(0));
+  }
   if (s.on_gpu() && is_float(s.dtype())) return fma(scale, apply(op, {s.math(1), s.math(2)}), s.math(0));
   return s.math(0) + apply(op, {scale * s.math(1), s.math(2)});
 }
@@ -208,7 +263,7 @@ Value log_add_exp(const Site& s) {
 }
 
 Value converted(const Site& s) {
-  require(s.meta(0).device == s.device(), "it moves a tensor to another device");
+  // A GPU kernel takes a 0-d CPU tensor by value. Other operands on another device do not get this far.
   return cast(s.tensor(0), s.dtype());
 }
 
@@ -255,6 +310,7 @@ void add_unary(Table& table) {
   table.add("ceil", to_whole<Op::Ceil>);
   table.add("trunc", to_whole<Op::Trunc>);
   table.add("round", to_whole<Op::Rint>);
+  table.add("round.decimals", round_to_decimals);
   table.add("frac",
             [](const Site& s) { return cast(s.tensor(0), math_type(s.dtype())) - widen(to_whole<Op::Trunc>(s)); });
   table.add("reciprocal", [](const Site& s) { return 1 / s.math(0); });

@@ -94,6 +94,22 @@ Value repeat(const Site& s) {
   return view(x, s.shape(), at);
 }
 
+// Moves blocks of channels into the last two dims, or back.
+template <bool unshuffles>
+Value shuffle_pixels(const Site& s) {
+  const Value x = s.tensor(0);
+  const std::int64_t factor = s.integer(1);
+  const Shape& coarse = unshuffles ? s.shape() : x.sizes();
+  const Shape& fine = unshuffles ? x.sizes() : s.shape();
+  const int lead = x.rank() - 3;
+  const Expr planes = product(std::span(fine).first(lead + 1));
+  const Expr& height = coarse[lead + 1];
+  const Expr& width = coarse[lead + 2];
+  return reshape(unshuffles ? permute(reshape(x, {planes, height, factor, width, factor}), {0, 2, 4, 1, 3})
+                            : permute(reshape(x, {planes, factor, factor, height, width}), {0, 3, 1, 4, 2}),
+                 s.shape());
+}
+
 // The operand's coordinates at each place of a padded result. They run outside it in the padding.
 std::vector<Expr> unpadded_coordinates(const Site& s) {
   const Shape padding = s.sizes(1);
@@ -167,6 +183,8 @@ void add_rearrangements(Table& table) {
   table.add("flip", flip);
   table.add("roll", roll);
   table.add("repeat", repeat);
+  table.add("pixel_shuffle", shuffle_pixels<false>);
+  table.add("pixel_unshuffle", shuffle_pixels<true>);
   table.add("constant_pad_nd", constant_pad);
   table.add("reflection_pad1d reflection_pad2d reflection_pad3d", edge_pad<true>);
   table.add("replication_pad1d replication_pad2d replication_pad3d", edge_pad<false>);

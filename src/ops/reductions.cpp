@@ -49,11 +49,13 @@ Value any_or_all(const Site& s) {
 
 template <bool takes_root>
 Values spread_and_mean(const Site& s) {
-  const Value x = s.math(0);
+  const Value x = s.operand(0, s.dtype());
   const Dims dims = reduced_dims(s);
   const double correction = s.has("unbiased") ? s.number("unbiased") : s.number_or("correction", 1);
-  const Value centre = mean(x, dims);
-  const Value variance = sum(square(x - centre), dims) / maximum(number(x, count_over(x, dims)) - correction, 0);
+  auto [centre, squares] = spread_of(x, dims);
+  const Value variance = squares / maximum(number(squares, count_over(x, dims)) - correction, 0);
+  // Eager's CPU kernel works in float64, so its mean survives cancellation.
+  if (s.dtype() == DType::Float32 && !s.on_gpu()) centre = cast(mean(cast(x, DType::Float64), dims), s.dtype());
   return {shaped(s, takes_root ? sqrt(variance) : variance), shaped(s, centre)};
 }
 

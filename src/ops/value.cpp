@@ -151,4 +151,18 @@ Value reduce(Reduction reduction, Value x, const Dims& dims) {
   return gives_position(reduction) ? result : cast(result, dtype);
 }
 
+Spread spread_of(Value x, const Dims& dims) {
+  const Value centre = mean(widen(x), dims);
+  const Value distance = widen(x) - centre;
+  const Value squares = sum(square(distance), dims);
+  // Half-precision values leave float32 enough spare bits for their sum.
+  if (is_half(x.dtype())) return {centre, squares};
+  // The distances add up to the first mean's rounding error, which a norm would magnify. Where the mean is smaller
+  // than the spread, their own rounding is the larger error.
+  const Value count = number(x, count_over(x, dims));
+  const Value drift = where(squares < count * square(centre), sum(distance, dims), 0);
+  const Value shift = drift / count;
+  return {centre + shift, maximum(squares - drift * shift, 0)};
+}
+
 }  // namespace flyback

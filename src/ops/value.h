@@ -123,4 +123,12 @@ Value reduce(Reduction reduction, Value x, const Dims& dims);
 inline Value sum(Value x, const Dims& dims) { return reduce(Reduction::Sum, x, dims); }
 inline Value mean(Value x, const Dims& dims) { return sum(x, dims) / number(x, count_over(x, dims)); }
 
+struct Spread {
+  Value mean;
+  Value squares;  // the sum of the squared distances from the mean
+};
+
+// In the math type. Equal values give exactly their own mean, and no squares.
+Spread spread_of(Value x, const Dims& dims);
+
 }  // namespace flyback

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from contract import assert_matches, counting, in_float64
+from contract import assert_matches, check, counting, in_float64
 from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
@@ -116,7 +116,7 @@ BITWISE = [
     lambda x, y: (~x, x & y, x | y, x ^ y),
     lambda x, y: (x << y, x >> y),
     lambda x, y: (x // (y | 1), x % (y | 1), x.fmod(y | 2), x // 3, x.div(3, rounding_mode="trunc")),
-    lambda x, y: (x**3, x.add(y, alpha=3), x.to(torch.int8), x.to(torch.uint8), x.long()),
+    lambda x, y: (x**3, x**y, x.add(y, alpha=3), x.to(torch.int8), x.to(torch.uint8), x.long()),
 ]
 
 
@@ -161,6 +161,27 @@ def test_functions_of_two(device, dtype):
     check_ops(BINARY, (close, x.where(x != x.nan_to_num().max(), 9), y), (accurate, *sample_pairs(dtype, device)))
 
 
+ROUNDINGS = [
+    lambda x, y: (x // y, x.div(y, rounding_mode="trunc")),
+    lambda x, y: (x // 0.1, x // y[7], x.div(0.3, rounding_mode="trunc")),
+    lambda x, y: (x.round(decimals=1), x.round(decimals=-1)),
+    lambda x, y: (x + 0.1, 0.1 - x, x - 70000, x * 0.1),
+    lambda x, y: x.add(y, alpha=0.1),
+]
+
+
+@over(torch.float32, torch.bfloat16, torch.float16)
+def test_each_rounding_is_eagers(device, dtype):
+    x, y = sample_pairs(dtype, device)
+    special = [values.where(values != torch.finfo(dtype).max, 9) for values in special_pairs(dtype, device)]
+    check_ops(ROUNDINGS, (identical, 100 * x, y), (identical, *special))
+
+
+def test_addcmul_does_not_overflow_midway(device):
+    x = torch.full((64,), 3e38, device=device)
+    check_ops([lambda x, y: x.addcmul(x, y)], (close, x, torch.full_like(x, -1.5)))
+
+
 @pytest.mark.parametrize(
     "dtypes",
     [(torch.uint8, torch.int8), (torch.int64, torch.bfloat16), (torch.float16, torch.bfloat16)],
@@ -201,6 +222,40 @@ def test_reductions(device, dtype):
     check_ops(REDUCTIONS + STATISTICS, (accurate, x), (accurate, special))
 
 
+def test_equal_values_have_no_spread(device):
+    cases = [lambda x: (x.var(1), x.std(1)), lambda x: F.layer_norm(x, (771,))]
+    check_ops(cases, (accurate, 1000 * torch.rand(9, 1, device=device).repeat(1, 771)))
+
+
+def test_mean_beside_a_variance_survives_cancellation():
+    x = torch.randn(4, 300)
+    check_ops([lambda x: torch.var_mean(x, 1)], (accurate, x - x.mean(1, keepdim=True) + 1e-3))
+
+
+def test_ranges(device):
+    cases = [
+        lambda x: (torch.linspace(-1.1, 7.3, 37, device=x.device), torch.linspace(3, 9, 1, device=x.device)),
+        lambda x: torch.linspace(0, 299, 16, dtype=torch.int64, device=x.device),
+        lambda x: torch.arange(0.0, 9.0, 2.0, dtype=torch.int64, device=x.device),
+    ]
+    check_ops(cases, (identical, torch.zeros(1, device=device)))
+
+
+def repeat_rows(x, counts):
+    return x.repeat_interleave(counts, 0, output_size=6)
+
+
+def test_repeat_interleave_with_a_known_size(device):
+    check_ops([repeat_rows], (identical, torch.randn(6, 3).to(device), torch.tensor([0, 2, 0, 3, 1, 0], device=device)))
+
+
+def test_repeat_interleave_refuses_wrong_counts():
+    compiled = torch.compile(repeat_rows, backend="flyback", fullgraph=True)
+    for counts in ([1, 2, 2], [1, 2, 4], [4, -1, 3]):
+        with pytest.raises(IndexError):
+            compiled(torch.randn(3, 2), torch.tensor(counts))
+
+
 def test_empty_and_0d_tensors(device):
     cases = [
         lambda e, s: (e.sum(1), e.prod(1), e.mean(1), e.any(1), e.all(), e.amax(0), e.softmax(1), e.logsumexp(1)),
@@ -217,6 +272,7 @@ REARRANGEMENTS = [
     lambda x: (x.flip(0, 2), x.roll((1, -2), (0, 2)), x.repeat(2, 1, 2), x.tril(1), x.triu(-1)),
     lambda x: (F.pad(x, (2, -1, 0, 1), value=1), x.slice_scatter(x[:, :2], 1, 1, 5, 2), x.select_scatter(x[0], 0, -1)),
     lambda x: (F.pad(x, (2, 3), "reflect"), F.pad(x, (1, 2, 3, 0), "replicate")),
+    lambda x: (F.pixel_shuffle(x, 2), F.pixel_unshuffle(x[..., 1:], 3)),
     lambda x: (torch.ones_like(x), x.new_full((3,), 1), torch.eye(3, 5, dtype=x.dtype, device=x.device)),
     lambda x: torch.arange(2, 50, 3, dtype=x.dtype, device=x.device),
 ]
@@ -243,12 +299,19 @@ def test_indexing(device, dtype):
     check_ops(INDEXING, (identical, x, torch.tensor([3, 0, 4, 1], device=device)))
 
 
+def batch_norm_with_update(x, weight, bias, mean, variance):
+    if x.is_cuda:  # There the op asks for a reserve that only cuDNN can fill.
+        return aten.native_batch_norm(x, weight, bias, mean, variance, True, 0.1, 1e-5)[0], mean, variance
+    return aten._batch_norm_with_update(x, weight, bias, mean, variance, 0.1, 1e-5)[0], mean, variance
+
+
 NORMS = [
     lambda x, w, b: (F.layer_norm(x, (6,), w, b), F.layer_norm(x, (5, 6))),
     lambda x, w, b: F.rms_norm(x, (6,), w, 1e-6),
     lambda x, w, b: F.group_norm(x, 3, w, b),
     lambda x, w, b: F.batch_norm(x, b, w.abs(), w, b),
     lambda x, w, b: F.instance_norm(x),
+    lambda x, w, b: batch_norm_with_update(x, w, b, b.clone(), w.abs()),
     lambda x, w, b: (F.gelu(x), F.glu(x), F.prelu(x, w), F.normalize(x)),
 ]
 
@@ -263,6 +326,9 @@ POOLS = [
     lambda x: F.max_pool2d(x, (2, 3), 2, dilation=2, ceil_mode=True),
     lambda x: (F.avg_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False)),
     lambda x: (F.adaptive_avg_pool2d(x, (4, 7)), F.adaptive_avg_pool2d(x, 1)),
+    lambda x: (F.adaptive_avg_pool2d(x, (5, 9)), F.adaptive_max_pool2d(x, (5, 3), return_indices=True)),
+    lambda x: (F.max_pool2d(x, 9, 1, 4, return_indices=True), F.avg_pool2d(x, 8, 5, 2)),
+    lambda x: F.max_pool3d(x, 2, return_indices=True),
     lambda x: (F.interpolate(x, scale_factor=2), F.interpolate(x, (7, 9), mode="nearest-exact")),
     lambda x: F.interpolate(x, (17, 9), mode="bilinear"),
 ]
@@ -297,11 +363,21 @@ def test_foreach(device):
     check_ops(cases, (accurate, *sample_pairs(torch.float32, device)))
 
 
+def test_gradients(device):
+    def fn(x, w, t):
+        y = F.gelu(F.layer_norm(F.embedding(t, x), (6,), w, w)) + F.silu(x[1:5]).softmax(-1) * F.elu(x[0]).tanh()
+        return F.cross_entropy(y, t), F.mse_loss(F.group_norm(y, 2, w, w).relu(), x[:4].sigmoid())
+
+    x, w = (sample(torch.float32, device, *shape).requires_grad_() for shape in [(7, 6), (6,)])
+    check(fn, (x, w, torch.tensor([3, 0, 3, 1], device=device)), grad=True)
+
+
 def test_symbolic_sizes(device):
     cases = [
         lambda x: (x.var(-1), x.argmax(1), x.softmax(1), x.cumsum(0), x * x.shape[1]),
         lambda x: (torch.cat([x, x[:, 1:]], 1), x.roll(2, 1), x.flip(2), F.pad(x, (1, 2), "reflect"), x.tril()),
         lambda x: (F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 2), torch.arange(x.shape[2], device=x.device)),
+        lambda x: (F.adaptive_avg_pool2d(x, 3), torch.linspace(0, 1, x.shape[1], device=x.device)),
     ]
     shapes = [(3, 8, 10), (2, 9, 37)]
     check_ops(cases, *((accurate, sample(torch.float32, device, *shape)) for shape in shapes), dynamic=True)
