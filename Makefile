@@ -44,7 +44,7 @@ test-package: $(VENV)/.has-test
 	$(RUN) -m pytest tests/packaging
 
 bench: $(VENV)/.has-test install
-	$(RUN) bench/run.py
+	$(RUN) bench/run.py kernels models
 
 lint: lint-python lint-cpp
 

@@ -91,6 +91,8 @@ class Contest:
 
     def run_models(self, names: list[str]) -> Iterator[Outcome]:
         """Each compile gets a fresh process. Models go in waves, as many as the cores can build at once."""
+        if names:
+            self._read_compilers_from_disk()
         size = max(self._settings.jobs, len(os.sched_getaffinity(0)) // 3 if self._settings.device == "cuda" else 1)
         for start in range(0, len(names), size):
             wave = names[start : start + size]
@@ -120,6 +122,13 @@ class Contest:
         log = None if self._settings.verbose else own.with_suffix(".log")
         self._workers.append(Worker(self._start_method, self._settings.device, caches or own, log))
         return self._workers[-1]
+
+    def _read_compilers_from_disk(self) -> None:
+        """A small compile that is thrown away, so that no backend's first model pays for a cold disk."""
+        entries = [_Entry("tiny_call", backend, self._start()) for backend in ["aot_eager", *self._settings.backends]]
+        for command in ("load", "compile"):
+            self._ask(entries, command, jobs=len(entries), builds=True)
+        self.close()
 
     def _compile_repeatedly(self, names: list[str]) -> list[_Entry]:
         runs = []

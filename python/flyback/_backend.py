@@ -6,6 +6,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from flyback import _torch
+from flyback._attention import lift_row_masks
 from flyback._compile import compile_graph
 from flyback._decompositions import decompositions
 from flyback._options import Options, parse_options
@@ -28,6 +29,7 @@ def backend_around(compiler: _torch.Compiler) -> _torch.Compiler:
 
     def flyback(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         repair_interpolation(gm)
+        lift_row_masks(gm)
         return _torch.through_aot_autograd(gm, example_inputs, compiler, decompositions() | scatter_repairs())
 
     return flyback
