@@ -10,7 +10,8 @@ namespace {
 
 std::size_t hash_of(const Instr& instr) {
   std::size_t hash = instr.index.hash() + std::visit([](auto v) { return std::bit_cast<std::size_t>(v); }, instr.value);
-  for (const int part : {static_cast<int>(instr.kind), static_cast<int>(instr.op), instr.buffer}) hash = hash * 131 + part;
+  for (const int part : {static_cast<int>(instr.kind), static_cast<int>(instr.op), instr.buffer})
+    hash = hash * 131 + part;
   for (const int operand : instr.operands) hash = hash * 8191 + operand;
   return hash;
 }

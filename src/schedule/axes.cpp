@@ -98,7 +98,8 @@ std::vector<int> axis_order(const Kernel& kernel) {
     for (std::size_t a = 0; a < count; ++a) steps[a] = typical_step(access.index, static_cast<int>(a));
     for (std::size_t a = 0; a < count; ++a) {
       for (std::size_t b = 0; b < count; ++b) {
-        if (steps[a] != 0 && steps[b] != 0 && steps[a] != steps[b]) votes[a][b] += steps[a] > steps[b] ? weight : -weight;
+        if (steps[a] != 0 && steps[b] != 0 && steps[a] != steps[b])
+          votes[a][b] += steps[a] > steps[b] ? weight : -weight;
       }
     }
   }

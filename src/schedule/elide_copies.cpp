@@ -37,7 +37,8 @@ void elide_copies(Program& program) {
   for (int t = 0; t < std::ssize(program.tasks); ++t) {
     const auto& copy = program.tasks[t].copy;
     if (!copy || dropped[t]) continue;
-    if (program.buffers[copy->from].source == Source::Input && last_read[copy->from] == t) copied_out_by[copy->from] = t;
+    if (program.buffers[copy->from].source == Source::Input && last_read[copy->from] == t)
+      copied_out_by[copy->from] = t;
     const int out = copied_out_by[copy->to];
     const int scratch = resolve(copy->from);
     if (out >= 0 && is_private(scratch) && resolve(program.tasks[out].copy.value().to) == scratch) {

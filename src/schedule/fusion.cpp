@@ -112,7 +112,8 @@ class Fuser {
     std::vector<std::pair<int, Candidate>> ranked(found.rbegin(), found.rend());
     std::erase_if(ranked, [&](const auto& other) {
       return !other.second.is_producer &&
-             other.second.bytes < kLeastSharedTraffic * std::min(traffic(kernel), traffic(*program_.tasks[other.first].kernel()));
+             other.second.bytes <
+                 kLeastSharedTraffic * std::min(traffic(kernel), traffic(*program_.tasks[other.first].kernel()));
     });
     std::ranges::stable_sort(ranked, std::greater(), [](const auto& other) { return other.second.bytes; });
     return ranked;

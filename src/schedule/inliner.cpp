@@ -103,7 +103,8 @@ int Inliner::compute(const Node& node, int site) {
     case NodeKind::Cast: {
       const DType from = graph_[node.operands[0]].dtype;
       const int operand = value(node.operands[0], site);
-      return builder_.round(builder_.convert(is_half(from) ? builder_.round(operand, from) : operand, type), node.dtype);
+      return builder_.round(builder_.convert(is_half(from) ? builder_.round(operand, from) : operand, type),
+                            node.dtype);
     }
     case NodeKind::View: return view(node, site);
     case NodeKind::Strided:
@@ -167,9 +168,11 @@ int Inliner::select(const Node& node, int site) {
   const Site& here = sites_[site];
   std::vector<Expr> tests;
   add_conjuncts(index(node, site)[0], tests);
-  if (std::ranges::any_of(tests, [](const Expr& test) { return proves_lt(test, 0); })) return value(node.operands[1], site);
+  if (std::ranges::any_of(tests, [](const Expr& test) { return proves_lt(test, 0); }))
+    return value(node.operands[1], site);
   std::erase_if(tests, [&](const Expr& test) {
-    return proves_le(0, test) || std::ranges::any_of(here.guard, [&](const Expr& known) { return proves_le(known, test); });
+    return proves_le(0, test) ||
+           std::ranges::any_of(here.guard, [&](const Expr& known) { return proves_le(known, test); });
   });
   if (tests.empty()) return value(node.operands[0], site);
 

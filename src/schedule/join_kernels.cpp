@@ -50,7 +50,8 @@ class JointAxes {
   JointAxes(Side first, Side second) : first_(std::move(first)), second_(std::move(second)) {}
 
   bool line_up() {
-    if (!pair_off(first_.accessed, second_.accessed) || !first_.accessed.empty() || !second_.accessed.empty()) return false;
+    if (!pair_off(first_.accessed, second_.accessed) || !first_.accessed.empty() || !second_.accessed.empty())
+      return false;
     if (first_.others.empty() == second_.others.empty()) {
       if (!pair_off(first_.others, second_.others) || !first_.others.empty() || !second_.others.empty()) return false;
     } else if (!add_reduced_axes(first_.others.empty() ? second_ : first_)) {
@@ -91,7 +92,8 @@ class JointAxes {
       const bool x_reduced = first_.kernel.axes[x.axis].reduced;
       const bool y_reduced = second_.kernel.axes[y.axis].reduced;
       const Expr extent = is_multiple(x.extent, y.extent) ? y.extent : x.extent;
-      if (x.stride != y.stride || !is_multiple(y.extent, extent) || (both_reduce && x_reduced != y_reduced)) return false;
+      if (x.stride != y.stride || !is_multiple(y.extent, extent) || (both_reduce && x_reduced != y_reduced))
+        return false;
       axes_.push_back({extent, x_reduced || y_reduced});
       take(first_, a, extent);
       take(second_, b, extent);
@@ -128,7 +130,9 @@ double scattered_bytes(Kernel kernel) {
   const AccessPattern pattern = access_pattern(kernel);
   double bytes = 0;
   for (const Access& access : accesses_of(kernel)) {
-    const auto step = [&](int axis) { return axis < 0 ? 0 : std::abs(stride_along(access.index, axis).value_or(1).hint()); };
+    const auto step = [&](int axis) {
+      return axis < 0 ? 0 : std::abs(stride_along(access.index, axis).value_or(1).hint());
+    };
     if (step(pattern.vector_axis) > 1 && step(pattern.transposed_axis) != 1) bytes += access.bytes;
   }
   return bytes;

@@ -15,7 +15,7 @@ constexpr double kPeakSlack = 0.01;
 struct Life {
   int first = -1;
   int last = -1;
-  int heir = -1;     // the buffer that takes over its memory
+  int heir = -1;      // the buffer that takes over its memory
   int inherits = -1;  // the buffer whose memory it takes over
 };
 
@@ -64,8 +64,10 @@ class MemoryPlanner {
 
   [[nodiscard]] bool can_give(int buffer) const {
     const ProgramBuffer& giver = about(buffer);
-    const bool is_ours = giver.source == Source::Allocated || (giver.source == Source::LibraryResult && giver.may_alias.empty());
-    return is_ours && !giver.escapes && lives_[buffer].heir < 0 && giver.dtype != DType::Other && is_dense(giver.layout);
+    const bool is_ours =
+        giver.source == Source::Allocated || (giver.source == Source::LibraryResult && giver.may_alias.empty());
+    return is_ours && !giver.escapes && lives_[buffer].heir < 0 && giver.dtype != DType::Other &&
+           is_dense(giver.layout);
   }
 
   [[nodiscard]] bool can_take(int buffer, int task) const {

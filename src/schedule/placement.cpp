@@ -145,7 +145,8 @@ std::vector<Placement> place_values(const Graph& graph) {
       effort.instructions = node.kind == NodeKind::Map ? info(node.op).cost : 0;
       effort.nodes = 1;
       for (auto it = node.operands.begin(); it != node.operands.end(); ++it) {
-        if (std::find(node.operands.begin(), it, *it) == it) effort.add(efforts[*it]);
+        // Each side of a Select is evaluated under a guard of its own.
+        if (node.kind == NodeKind::Select || std::find(node.operands.begin(), it, *it) == it) effort.add(efforts[*it]);
       }
       for (Effort::Read& read : effort.reads) {
         read.bytes = std::min(read.bytes, elements(node) * bytes_of(graph[read.node].dtype));

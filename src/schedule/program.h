@@ -16,7 +16,7 @@ struct ProgramBuffer : Buffer {
   enum class Source : std::uint8_t { Allocated, Input, LibraryResult, FallbackResult };
   Source source = Source::Allocated;
   bool escapes = false;        // an output or a fallback's operand: others may hold on to it
-  std::vector<int> may_alias;  // the buffers whose memory a fallback's result may share
+  std::vector<int> may_alias;  // the operands, and the inputs behind them, whose memory a fallback's result may share
 };
 
 // Marks a kernel that only copies one whole buffer to another.

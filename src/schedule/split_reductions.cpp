@@ -53,7 +53,7 @@ class Splitter {
       : program_(program), kernel_(std::move(kernel)), pieces_(std::move(pieces)), by_columns_(by_columns) {
     reduce_ = kernel_.body.back();
     type_ = kernel_.body[reduce_.operands[0]].type;
-    on_values_ = !gives_position(reduce_.reduction)      ? reduce_.reduction
+    on_values_ = !gives_position(reduce_.reduction)       ? reduce_.reduction
                  : reduce_.reduction == Reduction::ArgMax ? Reduction::Max
                                                           : Reduction::Min;
     values_ = add_buffer(type_);
@@ -78,11 +78,13 @@ class Splitter {
     builder.append(body, replace_axes(at), [&](Instr& instr) -> std::optional<int> {
       const bool can_fail =
           instr.kind == InstrKind::Load || instr.kind == InstrKind::CheckIndex || instr.kind == InstrKind::CheckDivisor;
-      if (is_ragged && can_fail && (instr.kind != InstrKind::Load || moves_with_pieces(instr))) instr.guard.push_back(inside);
+      if (is_ragged && can_fail && (instr.kind != InstrKind::Load || moves_with_pieces(instr)))
+        instr.guard.push_back(inside);
       if (instr.kind != InstrKind::Reduce) return std::nullopt;
       int value = instr.operands[0];
       if (is_ragged) {
-        value = builder.apply(Op::Where, {builder.test(inside), value, builder.constant(identity(on_values_, type_), type_)});
+        value = builder.apply(Op::Where,
+                              {builder.test(inside), value, builder.constant(identity(on_values_, type_), type_)});
       }
       builder.write({values_, type_, place(piece), builder.reduce(on_values_, value)});
       if (positions_ >= 0) {
@@ -148,7 +150,8 @@ class Splitter {
 // With all its reduced axes as one, if it is worth splitting.
 std::optional<Splitter> plan_split(Program& program, const Kernel& original, const Target& target) {
   constexpr std::int64_t kShortestSplit = 512;
-  if (original.body.back().kind != InstrKind::Reduce || original.points(true).hint() < kShortestSplit) return std::nullopt;
+  if (original.body.back().kind != InstrKind::Reduce || original.points(true).hint() < kShortestSplit)
+    return std::nullopt;
   Kernel kernel = original;
   arrange_axes(kernel);
   const bool by_columns = !kernel.axes[access_pattern(kernel).vector_axis].reduced;
@@ -166,8 +169,9 @@ std::optional<Splitter> plan_split(Program& program, const Kernel& original, con
   }
   // Whole steps of the outer axis keep the inner ones free of divisions.
   const bool by_outer_steps = reduced > 1 && kernel.axes[plain].extent.hint() * 2 >= most && length.is_constant();
-  const std::int64_t alignment =
-      by_outer_steps ? floor_div(length, kernel.axes[plain].extent).constant() : by_columns ? 1 : kPieceAlignment;
+  const std::int64_t alignment = by_outer_steps ? floor_div(length, kernel.axes[plain].extent).constant()
+                                 : by_columns   ? 1
+                                                : kPieceAlignment;
   const Pieces pieces = cut(length, most, alignment);
   if (pieces.count < 2 || pieces.length == 1) return std::nullopt;
   return std::optional<Splitter>(std::in_place, program, flatten_axes(kernel, plain, reduced), pieces, by_columns);

@@ -94,7 +94,8 @@ class Stager {
     Inliner inliner(graph_, homes_, program_.buffers[to.buffer].device, node.sizes);
     inliner.builder().write({to.buffer, node.dtype, address(to.layout, inliner.point()), inliner.value(id)});
     const auto& from = homes_[id];
-    const bool copies = from && same_places(from->layout, to.layout) && node.device == program_.buffers[to.buffer].device;
+    const bool copies =
+        from && same_places(from->layout, to.layout) && node.device == program_.buffers[to.buffer].device;
     add_task(inliner, origin, copies ? std::optional(Copy{from->buffer, to.buffer}) : std::nullopt);
   }
 
@@ -123,7 +124,8 @@ class Stager {
     }
     Inliner inliner(graph_, homes_, node.device, space, loops ? node.dims : std::span<const int>());
     const int value = loops ? accumulate(node, inliner) : inliner.value(id);
-    const TensorRef home = add_home(id, [&] { return strides_after_reads(inliner.builder().kernel(), space, node.sizes); });
+    const TensorRef home =
+        add_home(id, [&] { return strides_after_reads(inliner.builder().kernel(), space, node.sizes); });
     std::vector<Expr> at = inliner.point();
     if (node.kind == NodeKind::Reduce) {
       for (const int dim : node.dims) at[dim] = 0;
@@ -154,21 +156,24 @@ class Stager {
     if (!gives_position(node.reduction)) return builder.reduce(node.reduction, value);
     Expr position;
     for (const int dim : node.dims) position = position * operand.sizes[dim] + inliner.point()[dim];
-    return builder.reduce(node.reduction, is_half(operand.dtype) ? builder.round(value, operand.dtype) : value, position);
+    return builder.reduce(node.reduction, is_half(operand.dtype) ? builder.round(value, operand.dtype) : value,
+                          position);
   }
 
   void stage_scatter(NodeId id) {
     const Node& node = graph_[id];
     const NodeId base = node.operands[0];
     const TensorRef home = add_home(id, [&] {
-      return homes_[base] && is_dense(homes_[base]->layout) ? homes_[base]->layout.strides : contiguous_strides(node.sizes);
+      return homes_[base] && is_dense(homes_[base]->layout) ? homes_[base]->layout.strides
+                                                            : contiguous_strides(node.sizes);
     });
     if (graph_[base].kind != NodeKind::Undefined) fill(home, base, node.origin);
     const Shape& space = graph_[node.operands[1]].sizes;
     if (!has_no_elements(space)) {
       Inliner inliner(graph_, homes_, node.device, space);
       const int value = inliner.value(node.operands[1]);
-      inliner.builder().write({home.buffer, node.dtype, address(home.layout, inliner.index(node)), value, node.accumulates});
+      inliner.builder().write(
+          {home.buffer, node.dtype, address(home.layout, inliner.index(node)), value, node.accumulates});
       add_task(inliner, node.origin);
     }
     homes_[id] = home;
@@ -178,7 +183,7 @@ class Stager {
     Task task{{}, {node.origin}, std::nullopt, {}};
     std::visit([&](const auto& call) { task.work = call; }, *node.call);
     const auto* host = std::get_if<HostCall>(&task.work);
-    const Source source = host == nullptr ? Source::Allocated
+    const Source source = host == nullptr    ? Source::Allocated
                           : host->is_library ? Source::LibraryResult
                                              : Source::FallbackResult;
     for_each_buffer(task, [&](int& buffer, bool is_result) {
@@ -197,8 +202,10 @@ class Stager {
       if (!homes_[alias]) continue;
       aliases.push_back(buffer_of(alias));
       escape(aliases.back());
-      const std::vector<int>& further = program_.buffers[aliases.back()].may_alias;
-      aliases.insert(aliases.end(), further.begin(), further.end());
+      // Of the buffers further back in a chain of aliases, only an input can be written again.
+      for (const int further : program_.buffers[buffer_of(alias)].may_alias) {
+        if (program_.buffers[further].source == Source::Input) aliases.push_back(further);
+      }
     }
     sort_distinct(aliases);
     program_.buffers.back().may_alias = std::move(aliases);
