@@ -151,6 +151,7 @@ class Writer:
             f"{x}.abs()", f"{x}.relu()", f"torch.where({y} > 0, {x}, {z})", f"({x} < {y}).to({x}.dtype)",
             f"{x}.to({pick(*DTYPES)})", f"{x}.masked_fill({y} == 1, 3)", f"{x}.clone()",
             f"({x} * {y} + {z}).remainder(5) * {x}.remainder(3) - {y}.remainder(7)",
+            f"(({x} > 0) ^ ({y} < 2)).to(torch.uint8).to({x}.dtype)", f"{x} > {y}", f"{x}.abs().to(torch.uint8)",
             f"{x}.int() // ({y}.int().abs() + 1)", f"({x}.int() * 37).to(torch.int8).int()",
         )  # fmt: skip
 
@@ -218,6 +219,20 @@ class Writer:
         d = self.dim(x)
         return self.pick(f"{x}.sort({d})[0]", f"{x}.cummax({d})[0]", f"{x}.float().median({d})[0]")
 
+    def selection(self, x):
+        """Goes through a size that depends on the data, and is often 0."""
+        limit = self.pick(-9, 0, 3, 99)
+        rows, flat = f"{x}[{x}.reshape({x}.shape[0], -1)[:, 0] > {limit}].float()", f"{x}[{x} > {limit}].long()"
+        return self.pick(
+            f"{rows}.sum(0)", f"torch.cat([{rows} + 1, {x}.float()]).amax(0)", f"{flat}.cumsum(0).remainder(3).sum()",
+            f"{x} + ({rows} - {rows}.sum(-1, True)).remainder(3).sum(0)", f"F.pad({flat}, (1, 2)).argmax()",
+            f"{x} + ({x} > {limit}).sum().item() % 3", f"({flat} % {flat}.numel()).remainder(3).sum()",
+        )  # fmt: skip
+
+    def host_scalars(self, x):
+        """On a GPU, these are elements of a CPU tensor."""
+        return f"{x} * (torch.arange(4) - 1)[0] + torch.tensor([2, 1, 3])[{self.pick(0, 2)}]"
+
     def mutation(self):
         x = self.pick(*self.inputs) if self.chance(0.6) else self.operand()
         if 0 in self.value(x).stride() or self.overlaps(x):
@@ -250,12 +265,12 @@ class Writer:
         try:
             for scope in self.scopes:
                 exec(line, scope)
-        except (RuntimeError, IndexError, ValueError) as error:
+        except (RuntimeError, TypeError, IndexError, ValueError, ZeroDivisionError) as error:
             raise Unsuitable from error
 
     def add_value(self):
         kinds = {self.pointwise: 6, self.view: 6, self.rearrangement: 3, self.reduction: 5, self.gather: 1.5}
-        kinds |= {self.scatter: 1.5, self.product: 1, self.fallback: 0.6}
+        kinds |= {self.scatter: 1.5, self.product: 1, self.fallback: 0.6, self.selection: 0.5, self.host_scalars: 0.2}
         (kind,) = self.random.choices(list(kinds), list(kinds.values()))
         x, name = self.operand(), f"v{len(self.lines)}"
         if kind == self.reduction and self.value(x).numel() * self.largest(x) ** 2 > LARGEST_PARTIAL_SUM:

@@ -45,7 +45,8 @@ class GpuPlans : public testing::Test {
     const Shape sizes{Expr::symbol(0, {.low = 0}, rows), Expr::symbol(1, {.low = 0}, columns)};
     aten_.symbol_count = 2;
     for (const int storage : {0, 1}) {
-      aten_.values.push_back({AtenValue::Kind::Tensor, DType::Float32, Device::Cuda, {sizes, {sizes[1], 1}, 0}, storage, {}});
+      aten_.values.push_back(
+          {AtenValue::Kind::Tensor, DType::Float32, Device::Cuda, {sizes, {sizes[1], 1}, 0}, storage, {}});
     }
     aten_.inputs = {0};
     aten_.nodes.push_back({"aten.neg.default", {{"self", {ValueRef{0}}}}, {1}, false});

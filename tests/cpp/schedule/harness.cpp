@@ -93,7 +93,8 @@ class Machine {
   // Fresh memory holds NaNs.
   void allocate(int buffer) {
     const ProgramBuffer& about = program_.buffers[buffer];
-    const std::int64_t span = product(about.layout.sizes).evaluate(symbols_) == 0 ? 0 : span_of(about.layout).evaluate(symbols_);
+    const std::int64_t span =
+        product(about.layout.sizes).evaluate(symbols_) == 0 ? 0 : span_of(about.layout).evaluate(symbols_);
     memory_[buffer] = std::make_shared<std::vector<std::byte>>(span * bytes_of(about.dtype), std::byte{0xff});
   }
 
@@ -157,9 +158,10 @@ struct Reference {
 
 Reference run_graph(const Graph& graph, const Symbols& symbols) {
   Reference reference{symbols, make_inputs(graph, symbols), {}};
-  reference.result = interpret(graph, reference.inputs, [](const HostCall& call, const std::vector<GraphValue>& operands) {
-    return std::vector{call.op == "negate" ? negated(std::get<TensorValue>(operands[0])) : operands[0]};
-  });
+  reference.result =
+      interpret(graph, reference.inputs, [](const HostCall& call, const std::vector<GraphValue>& operands) {
+        return std::vector{call.op == "negate" ? negated(std::get<TensorValue>(operands[0])) : operands[0]};
+      });
   for (int i = 0; i < std::ssize(reference.inputs); ++i) {
     reference.result.updates.try_emplace(i, std::get<TensorValue>(reference.inputs[i]));
   }
@@ -188,7 +190,8 @@ Scheduled check_passes(const Graph& graph, const std::vector<Symbols>& runs) {
     for (const Reference& reference : references) {
       const GraphResult got = Machine(program, reference.symbols).run(reference.inputs, scheduled.memory);
       EXPECT_TRUE(got.outputs == reference.result.outputs && got.updates == reference.result.updates)
-          << "wrong values after " << pass << ":\n" << to_string(program);
+          << "wrong values after " << pass << ":\n"
+          << to_string(program);
     }
   };
   program = make_stages(graph);

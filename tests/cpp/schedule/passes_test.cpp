@@ -37,7 +37,8 @@ TEST(Stages, AViewIsReadOnlyWhereItsSelectTakesIt) {
     %b: f32[s0 + 2] = view %y at [max(i0 - s0, 0)]
     %c: f32[s0 + 2] = select %a, %b if i0 < s0
     %o: f32[s0 + 2] = store %c
-    outputs (%o))", {{4}, {1}, {0}});
+    outputs (%o))",
+                                   {{4}, {1}, {0}});
   EXPECT_EQ(s.kernels(), 1);
 }
 
@@ -62,7 +63,8 @@ TEST(Stages, AnEmptyReductionChecksNothing) {
     %r: i64[s0] = rem %g, %n
     %s: i64[1] = reduce sum %r over [0]
     %o: i64[1] = store %s
-    outputs (%o))", {{4}, {0}});
+    outputs (%o))",
+               {{4}, {0}});
 }
 
 TEST(Stages, IndicesStaySmallThroughAChainOfReshapes) {
@@ -78,6 +80,13 @@ TEST(Stages, IndicesStaySmallThroughAChainOfReshapes) {
   graph.outputs = {TensorRef{x, b[x].layout()}};
   graph.nodes = std::move(b).finish();
   EXPECT_LT(to_string(check_passes(graph).program).size(), 20000);
+}
+
+TEST(Stages, SelectsOfOneValueDoNotDoubleTheWork) {
+  std::string graph = "%v0: f32[2, 64] = input\n";
+  for (int k = 1; k <= 60; ++k)
+    graph += concat("%v", k, ": f32[2, 64] = select %v", k - 1, ", %v", k - 1, " if i1 < ", k, "\n");
+  EXPECT_GT(check_passes(graph + "%o: f32[2, 64] = store %v60\noutputs (%o)").staged_tasks, 1);
 }
 
 TEST(Stages, TheGpuReadsOnlyWholeScalarsOfTheCpu) {
@@ -158,7 +167,8 @@ std::string centred(const std::string& at) {
     s0 in [0, inf] hint 5
     %x: f32[s0, s0] = input
     %s: f32[s0, 1] = reduce sum %x over [1]
-    %b: f32[s0, s0] = view %s at )", at, R"(
+    %b: f32[s0, s0] = view %s at )",
+                at, R"(
     %d: f32[s0, s0] = sub %x, %b
     %u = update %x, %d
     outputs ())");
@@ -204,7 +214,9 @@ TEST(Fusion, AnInputIsNotWrittenWhileItsAliasIsRead) {
     %x: f32[4] = input
     %c = call "alias" (%x) -> (%r)
     %r: f32[4] = result %c, %x
-    %f: f32[4] = view %r at [3 - i0]
+    %d = call "alias" (%r) -> (%q)
+    %q: f32[4] = result %d, %r
+    %f: f32[4] = view %q at [3 - i0]
     %u = update %x, %f
     outputs ())");
   EXPECT_EQ(s.kernels(), 2);
@@ -218,12 +230,14 @@ std::string refusal(std::string_view first, std::string_view second) {
 TEST(JoinKernels, EachRefusalNamesItsCause) {
   const char* first = "i0 < 6\nv0: f32 = load b0[i0]\nwrite f32 b1[i0] = v0";
   EXPECT_EQ(refusal(first, "i0 < 2\ni1 < 3\nv0: f32 = load b1[3*i0 + i1]\nwrite f32 b2[i0 + 2*i1] = v0"), "");
-  EXPECT_THAT(refusal(first, "kernel cuda\ni0 < 6\nv0: f32 = load b1[i0]\nwrite f32 b2[i0] = v0"), HasSubstr("devices"));
+  EXPECT_THAT(refusal(first, "kernel cuda\ni0 < 6\nv0: f32 = load b1[i0]\nwrite f32 b2[i0] = v0"),
+              HasSubstr("devices"));
   EXPECT_THAT(refusal(first, "i0 < 6\nv0: f32 = load b1[i0]\nwrite f32 b2[0] += v0"), HasSubstr("scatter"));
   EXPECT_THAT(refusal(first, "i0 < 6\nv0: f32 = load b0[i0]\nwrite f32 b1[i0] = v0"), HasSubstr("both write"));
   EXPECT_THAT(refusal(first, "i0 < 4\nv0: f32 = load b1[i0]\nwrite f32 b2[i0] = v0"), HasSubstr("line up"));
   EXPECT_THAT(refusal("i0 < 6\nv0: f32 = load b0[5 - i0]\nwrite f32 b1[i0] = v0",
-                      "i0 < 6\nv0: f32 = load b1[i0]\nwrite f32 b0[i0] = v0"), HasSubstr("overwrite"));
+                      "i0 < 6\nv0: f32 = load b1[i0]\nwrite f32 b0[i0] = v0"),
+              HasSubstr("overwrite"));
 }
 
 TEST(JoinKernels, AValueThatIsHandedOverIsRoundedAsInMemory) {
@@ -237,12 +251,15 @@ TEST(JoinKernels, AValueThatIsHandedOverIsRoundedAsInMemory) {
 std::string after_call(const std::string& kind, const std::string& at, const std::string& outputs = "%o") {
   return concat(R"(
     %x: f32[4] = input
-    %c = call "negate" (%x) -> (%r) )", kind, R"(
+    %c = call "negate" (%x) -> (%r) )",
+                kind, R"(
     %r: f32[4] = result %c
-    %v: f32[4] = view %r at )", at, R"(
+    %v: f32[4] = view %r at )",
+                at, R"(
     %a: f32[4] = abs %v
     %o: f32[4] = store %a
-    outputs ()", outputs, ")");
+    outputs ()",
+                outputs, ")");
 }
 
 TEST(Memory, AKernelWritesOverWhatItAloneStillReads) {
@@ -255,7 +272,8 @@ TEST(Memory, AKernelWritesOverWhatItAloneStillReads) {
 TEST(Memory, AChainTakesTurnsBetweenTwoBuffers) {
   std::string graph = "%s0: f32[4] = input\n";
   for (int k = 1; k <= 6; ++k) {
-    graph += concat("%v", k, ": f32[4] = view %s", k - 1, " at [3 - i0]\n%s", k, ": f32[4] = scan max %v", k, " over [0]\n");
+    graph +=
+        concat("%v", k, ": f32[4] = view %s", k - 1, " at [3 - i0]\n%s", k, ": f32[4] = scan max %v", k, " over [0]\n");
   }
   const Scheduled s = check_passes(graph + "%o: f32[4] = store %s6\noutputs (%o)");
   EXPECT_EQ(s.steps<Allocate>(), 2);

@@ -1,9 +1,7 @@
 // Random graphs of few shapes and many stored values, so that most kernels have several that they might join.
 #include <gtest/gtest.h>
 
-#include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <random>
 
 #include "harness.h"
@@ -16,7 +14,7 @@ class RandomGraph {
  public:
   explicit RandomGraph(int seed) : random_(seed), is_symbolic_(seed % 3 == 0) {
     // Every value is a square, or a row or a column that broadcasts to one.
-    side_ = is_symbolic_ ? Expr::symbol(0, {.low = 0}, 4) : 1 + below(4);
+    side_ = is_symbolic_ ? Expr::symbol(0, {.low = 0}, 4) : std::array{1, 2, 3, 4, 4, 6}[below(6)];
     square_ = {side_, side_};
     graph_.symbol_count = is_symbolic_ ? 1 : 0;
     for (int i = 0; i < 3; ++i) {
@@ -26,7 +24,8 @@ class RandomGraph {
   }
 
   [[nodiscard]] std::vector<std::vector<std::int64_t>> runs() const {
-    return is_symbolic_ ? std::vector<std::vector<std::int64_t>>{{3}, {1}, {0}} : std::vector<std::vector<std::int64_t>>{{}};
+    return is_symbolic_ ? std::vector<std::vector<std::int64_t>>{{3}, {1}, {0}}
+                        : std::vector<std::vector<std::int64_t>>{{}};
   }
 
   Graph finish() && {
@@ -55,9 +54,7 @@ class RandomGraph {
   NodeId stored(NodeId x) { return b_[x].in_memory() && below(2) == 0 ? x : b_.store(x, any_strides(b_[x].sizes)); }
 
   // Keeps every value a small integer.
-  NodeId bounded(NodeId x) {
-    return b_.map(Op::Rem, {x, b_.constant(11.0, DType::Float32, Device::Cpu, b_[x].sizes)});
-  }
+  NodeId bounded(NodeId x) { return b_.map(Op::Rem, {x, b_.constant(11.0, DType::Float32, Device::Cpu, b_[x].sizes)}); }
 
   NodeId positions() {
     const NodeId numbers = b_.cast(b_.map(Op::Abs, {square()}), DType::Int64);
@@ -75,10 +72,28 @@ class RandomGraph {
     return b_.scatter(base, b_.slice(values, 0, 0, rows), {2 * Expr::axis(0, rows) + 1, Expr::axis(1, side_)});
   }
 
+  // Works on the square cut another way, so that axes have to be split to line up.
+  NodeId regrouped(NodeId x) {
+    const Expr all = side_ * side_;
+    std::vector<Shape> shapes{{all}, {side_, 1, side_}};
+    if (const auto half = exact_div(side_, 2)) {
+      shapes.insert(shapes.end(), {{2, *half * side_}, {*half * side_, 2}, {2, *half, side_}, {side_, *half, 2}});
+    }
+    const Shape& sizes = shapes[below(shapes.size())];
+    x = b_.reshape(x, sizes);
+    const int dim = below(sizes.size());
+    if (below(4) == 0) return b_.reshape(bounded(b_.scan(Reduction::Sum, x, dim)), square_);
+    const NodeId sums = b_.broadcast(b_.reduce(Reduction::Sum, x, {dim}), sizes);
+    return b_.reshape(b_.store(bounded(b_.map(Op::Sub, {x, sums})), contiguous_strides(sizes)), square_);
+  }
+
   NodeId host_call(bool aliases) {
     const NodeId operand = stored(any());
     const Layout layout = b_[operand].layout();
-    const HostCall call{0, aliases ? "alias" : "negate", !aliases && below(2) == 0, {TensorRef{operand, layout}},
+    const HostCall call{0,
+                        aliases ? "alias" : "negate",
+                        !aliases && below(2) == 0,
+                        {TensorRef{operand, layout}},
                         {{Binding::Kind::Tensor, b_.next_id() + 1, 0}}};
     const std::vector<NodeId> shared(aliases ? 1 : 0, operand);
     return b_.result(b_.call(call, Device::Cpu, {operand}), {DType::Float32, Device::Cpu, layout}, shared);
@@ -87,7 +102,7 @@ class RandomGraph {
   NodeId step() {
     const std::vector<Expr> at = coordinates(square_);
     const NodeId x = square();
-    switch (below(16)) {
+    switch (below(18)) {
       case 0: return b_.permute(any(), std::array{1, 0});
       case 1: return b_.view(x, square_, {at[0], side_ - 1 - at[1]});
       case 2: return b_.select(at[1] - 1, b_.view(x, square_, {at[0], at[1] - 1}), square());
@@ -102,6 +117,8 @@ class RandomGraph {
       case 11: return stored(b_.map(Op::Neg, {any()}));
       case 12: return stored(any());
       case 13: return stored(bounded(b_.map(Op::Sub, {x, square()})));
+      case 14:
+      case 15: return regrouped(x);
       default: return bounded(b_.map(Op::Add, {x, square()}));
     }
   }
