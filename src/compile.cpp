@@ -53,7 +53,8 @@ void build(Compiled& compiled, const Target& target) {
   std::vector<BuildRequest> requests;
   for (std::size_t k = 0; k < kernels.size(); ++k) {
     const Device device = kernels[k].device;
-    requests.push_back({device, kernels[k].name, compiled.sources[k], device == Device::Cuda ? cuda_headers() : cpu_headers()});
+    requests.push_back(
+        {device, kernels[k].name, compiled.sources[k], device == Device::Cuda ? cuda_headers() : cpu_headers()});
   }
   std::vector<BuildResult> results = build_kernels(requests, target);
   for (std::size_t k = 0; k < kernels.size(); ++k) {

@@ -37,7 +37,7 @@ struct LibraryCallReport {
 
 struct Compiled {
   Plan plan;
-  std::vector<std::string> sources;   // for each of Plan::kernels
+  std::vector<std::string> sources;    // for each of Plan::kernels
   std::vector<KernelReport> launches;  // in the order that they run
   std::vector<LibraryCallReport> library_calls;
   std::vector<Fallback> fallbacks;

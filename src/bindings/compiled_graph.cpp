@@ -36,7 +36,7 @@ std::shared_ptr<const Plan> plan_of(const std::shared_ptr<const Compiled>& compi
 class CompiledGraph {
  public:
   // Takes the contents of `source`. With no `target` the code is for this machine.
-  CompiledGraph(AtenGraph& source, int cuda_device, nb::list constants, nb::object callee_of,
+  CompiledGraph(AtenGraph& source, int cuda_device, const nb::list& constants, nb::object callee_of,
                 const std::optional<std::string>& target, bool refuse_fallbacks) {
     CompileOptions options;
     options.refuse_fallbacks = refuse_fallbacks;
@@ -54,7 +54,7 @@ class CompiledGraph {
     first_ = compile_without_gil(*graph, facts, options);
     if (names_gpu || options.target.isa > host_isa()) return;
     runner_.emplace(
-        cuda_device, std::move(constants), std::move(callee_of),
+        cuda_device, constants, std::move(callee_of),
         [graph, options](const Facts& wider) { return plan_of(compile_without_gil(*graph, wider, options)); },
         std::move(facts), plan_of(first_));
   }
@@ -111,7 +111,7 @@ BuildCounts build_counts() { return {kernels_built, cache_hits}; }
 
 void bind_compiled_graph(nb::module_& module) {
   nb::class_<CompiledGraph>(module, "CompiledGraph", nb::dynamic_attr(), nb::is_weak_referenceable())
-      .def(nb::init<AtenGraph&, int, nb::list, nb::object, const std::optional<std::string>&, bool>(), "graph"_a,
+      .def(nb::init<AtenGraph&, int, const nb::list&, nb::object, const std::optional<std::string>&, bool>(), "graph"_a,
            "cuda_device"_a, "constants"_a, "callee_of"_a, "target"_a.none(), "refuse_fallbacks"_a)
       .def("__call__", &CompiledGraph::call)
       .def("call_unboxed", &CompiledGraph::call_unboxed)

@@ -20,7 +20,7 @@ HostCallable::HostCallable(nb::handle description) {
     keywords.append(nb::str(keyword));
     arguments_.push_back(parse(argument));
   }
-  if (keywords.size() != 0) keywords_ = nb::tuple(keywords);
+  if (!keywords.empty()) keywords_ = nb::tuple(keywords);
 }
 
 nb::object HostCallable::operator()(const OperandSource& operand) const {

@@ -118,7 +118,7 @@ class Runner::State {
   std::mutex generalising_;
 };
 
-Runner::Runner(int cuda_device, nb::list constants, nb::object callee_of, Specialise specialise, Facts facts,
+Runner::Runner(int cuda_device, const nb::list& constants, nb::object callee_of, Specialise specialise, Facts facts,
                std::shared_ptr<const Plan> first)
     : state_(std::make_unique<State>(cuda_device, constants, std::move(callee_of), std::move(specialise),
                                      std::move(facts))) {

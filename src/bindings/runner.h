@@ -23,7 +23,7 @@ class Runner {
   // `callee_of(callee)` returns (function, args, kwargs) for a host call. A Slot(index) among them, however deep in
   // lists, tuples and dicts, stands for that operand. The function's result is flattened depth first through lists,
   // tuples and dict values to match HostCall::results, or ignored if there are none.
-  Runner(int cuda_device, nb::list constants, nb::object callee_of, Specialise specialise, Facts facts,
+  Runner(int cuda_device, const nb::list& constants, nb::object callee_of, Specialise specialise, Facts facts,
          std::shared_ptr<const Plan> first);
   Runner(Runner&&) noexcept;
   ~Runner();

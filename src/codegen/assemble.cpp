@@ -11,8 +11,8 @@
 namespace flyback {
 namespace {
 
-// "fused_add_relu" for aten.add.Tensor and aten.relu.default. Only ops that flyback lowers reach a kernel, and only their
-// letters and digits reach its name.
+// "fused_add_relu" for aten.add.Tensor and aten.relu.default. Only ops that flyback lowers reach a kernel, and only
+// their letters and digits reach its name.
 std::string kernel_name(const AtenGraph& aten, const std::vector<int>& origins) {
   constexpr std::size_t kLongestName = 64;
   std::string name = "fused";
@@ -52,7 +52,10 @@ class Assembler {
     if (is_new) add_kernel(specialised, kernel_name(aten_, task.origins));
     const int number = known->second;
     const Emitted& emitted = emitted_[number];
-    Launch launch{number, {}, specialised.in_plan(emitted.work), specialised.in_plan(emitted.grain),
+    Launch launch{number,
+                  {},
+                  specialised.in_plan(emitted.work),
+                  specialised.in_plan(emitted.grain),
                   specialised.in_plan(emitted.scratch_bytes)};
     launch.arguments = std::move(specialised.arguments);
     compiled_.plan.steps.emplace_back(std::move(launch));
@@ -85,7 +88,9 @@ void assemble(Program program, const std::vector<MemorySteps>& memory, const Ate
               const Target& target, Compiled& compiled) {
   Assembler assembler(program, aten, facts, target, compiled);
   Plan& plan = compiled.plan;
-  const auto add_steps = [&](const std::vector<Step>& steps) { plan.steps.insert(plan.steps.end(), steps.begin(), steps.end()); };
+  const auto add_steps = [&](const std::vector<Step>& steps) {
+    plan.steps.insert(plan.steps.end(), steps.begin(), steps.end());
+  };
   for (std::size_t t = 0; t < program.tasks.size(); ++t) {
     Task& task = program.tasks[t];
     add_steps(memory[t].before);

@@ -15,7 +15,7 @@ class CodeWriter {
  public:
   template <class... Parts>
   void line(const Parts&... parts) {
-    text_.append(static_cast<std::size_t>(2 * depth_), ' ');
+    text_.append(2 * depth_, ' ');
     (append(text_, parts), ...);
     text_ += '\n';
   }
@@ -36,11 +36,11 @@ class CodeWriter {
 
  private:
   std::string text_;
-  int depth_ = 0;
+  std::size_t depth_ = 0;
 };
 
-// An index as a C++ expression; `leaf` spells each Symbol, Axis and Loaded atom, all in one signed integer type. It uses
-// / and % where nothing can be negative, and otherwise calls fb::floor_div, fb::floor_mod, fb::index_min and
+// An index as a C++ expression; `leaf` spells each Symbol, Axis and Loaded atom, all in one signed integer type. It
+// uses / and % where nothing can be negative, and otherwise calls fb::floor_div, fb::floor_mod, fb::index_min and
 // fb::index_max, whose two arguments may differ in width.
 using LeafText = std::function<std::string(const Atom&)>;
 std::string c_index(const Expr& index, const LeafText& leaf);

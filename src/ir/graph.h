@@ -25,15 +25,15 @@ enum class NodeKind : std::uint8_t {
   Result,  // operands: the Call, then any nodes in memory whose storage it may share
   Store,   // operand 0, in a buffer of its own
 
-  Constant,    // `value` everywhere
-  Undefined,   // any values: the base of Scatters that write all of it
-  Index,       // the i64 value of index[0]
-  Map,         // `op` on operands of the node's shape
-  Cast,        // operand 0 as `dtype`; a half-precision operand and result are both rounded
-  Relax,       // operand 0 between a half-precision type and float32, in either direction, with no need to round
-  View,        // operand 0 at the coordinates `index`, which are in range wherever the value is used
-  Strided,     // the element at address index[0] of operand 0, which is in memory
-  Select,      // operand 0 where index[0] >= 0, else operand 1; only operand 0 may be a View that is out of range elsewhere
+  Constant,   // `value` everywhere
+  Undefined,  // any values: the base of Scatters that write all of it
+  Index,      // the i64 value of index[0]
+  Map,        // `op` on operands of the node's shape
+  Cast,       // operand 0 as `dtype`; a half-precision operand and result are both rounded
+  Relax,      // operand 0 between a half-precision type and float32, in either direction, with no need to round
+  View,       // operand 0 at the coordinates `index`, which are in range wherever the value is used
+  Strided,    // the element at address index[0] of operand 0, which is in memory
+  Select,  // operand 0 where index[0] >= 0, else operand 1; only operand 0 may be a View that is out of range elsewhere
   CheckIndex,  // i64 operand 0, plus the extent index[0] if it is negative and `wraps`; an error if out of range
   Reduce,      // `reduction` over `dims`, which stay with size 1; a position counts row-major over those dims
   Scan,        // the running `reduction` along dims[0]

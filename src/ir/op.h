@@ -13,6 +13,7 @@ namespace flyback {
 
 // Operands have one type, apart from Where's condition. Floats follow IEEE 754 and C's <math.h>, and are never
 // contracted or reassociated. Integers wrap.
+// clang-format off
 enum class Op : std::uint8_t {
   Neg, Abs,
   Not,  // bitwise; logical on bool
@@ -32,6 +33,7 @@ enum class Op : std::uint8_t {
   Eq, Ne, Lt, Le,
   Where, Fma,
 };
+// clang-format on
 
 enum class Domain : std::uint8_t { Float, Integer, Number, Bits /* integers and bool */, Any };
 
@@ -39,8 +41,8 @@ struct OpInfo {
   std::string_view name;  // in the text forms, and of the function in each back end's header
   int arity;
   Domain domain;
-  int cost;                   // roughly, in instructions
-  bool gives_bool = false;    // otherwise it gives its operands' type
+  int cost;                       // roughly, in instructions
+  bool gives_bool = false;        // otherwise it gives its operands' type
   bool is_discontinuous = false;  // half-precision operands are rounded first, since a small change flips the result
 };
 

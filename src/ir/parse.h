@@ -1,4 +1,5 @@
-// Reads the text forms that to_string writes; docs/ir.md describes them. A mistake is an InputError that gives its line.
+// Reads the text forms that to_string writes; docs/ir.md describes them. A mistake is an InputError that gives its
+// line.
 #pragma once
 
 #include <span>

@@ -90,7 +90,11 @@ Value hardtanh_backward(const Site& s) {
 
 Value ramp(Value x) { return minimum(maximum(x + 3, 0), 6); }
 
-Value hardsigmoid_backward(const Site& s) { return where(abs(deciding(s, 1)) < 3, s.math(0) * (1.0 / 6), 0); }
+// Eager's GPU kernels multiply by float32's 1/6, in float64 too.
+double one_sixth(const Site& s) { return s.on_gpu() ? double{1.0F / 6} : 1.0 / 6; }
+Value sixth_of(const Site& s, Value x) { return s.on_gpu() ? x * one_sixth(s) : x / 6; }
+
+Value hardsigmoid_backward(const Site& s) { return where(abs(deciding(s, 1)) < 3, s.math(0) * one_sixth(s), 0); }
 
 Value hardswish_backward(const Site& s) {
   const Value x = deciding(s, 1);
@@ -143,9 +147,9 @@ void add_activations(Table& table) {
   table.add("softplus_backward", softplus_backward);
   table.add("hardtanh", hardtanh);
   table.add("hardtanh_backward", hardtanh_backward);
-  table.add("hardsigmoid", [](const Site& s) { return quotient(ramp(s.math(0)), 6); });
+  table.add("hardsigmoid", [](const Site& s) { return sixth_of(s, ramp(s.math(0))); });
   table.add("hardsigmoid_backward", hardsigmoid_backward);
-  table.add("hardswish", [](const Site& s) { return quotient(s.math(0) * ramp(s.math(0)), 6); });
+  table.add("hardswish", [](const Site& s) { return sixth_of(s, s.math(0) * ramp(s.math(0))); });
   table.add("hardswish_backward", hardswish_backward);
   table.add("leaky_relu", [](const Site& s) { return where(s.math(0) > 0, s.math(0), s.math(0) * s.math(1)); });
   table.add("leaky_relu_backward", leaky_relu_backward);

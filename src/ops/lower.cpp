@@ -100,8 +100,8 @@ class Driver {
     if (const Lowering* lowering = lowerings().find(node.op)) {
       try {
         return apply_lowering(*lowering, node);
-      } catch (Declined& declined) {
-        reason = std::move(declined.reason);
+      } catch (const Declined& declined) {
+        reason = declined.what();
       }
     }
     if (is_library_op(node.op)) return add_host_call(tensors_, position, true);
@@ -157,7 +157,7 @@ class Driver {
       require_lowerable(site, operands_of(node));
       tensors_.overwrite(target, lowerings().find("aten.copy.default")->run(site)[0].id());
     } catch (const Declined& declined) {
-      throw NeedsEagerOrder{concat("the graph has an in-place copy that PyTorch must run: ", declined.reason)};
+      throw NeedsEagerOrder{concat("the graph has an in-place copy that PyTorch must run: ", declined.what())};
     }
     const int root = tensors_.root_of(target);
     for (int result : node.results) {
@@ -189,7 +189,7 @@ Lowered lower(const AtenGraph& aten) {
   try {
     return Driver(aten).run(std::nullopt);
   } catch (const NeedsEagerOrder& needs) {
-    return Driver(aten).run(needs.reason);
+    return Driver(aten).run(needs.what());
   }
 }
 

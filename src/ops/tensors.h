@@ -15,8 +15,8 @@
 namespace flyback {
 
 // Thrown where mutation cannot be expressed as Updates. The whole graph then runs as host calls, in order.
-struct NeedsEagerOrder {
-  std::string reason;
+struct NeedsEagerOrder : std::runtime_error {
+  using std::runtime_error::runtime_error;
 };
 
 // Calls `visit` on each argument that is not a list, depth first.

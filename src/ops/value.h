@@ -2,6 +2,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -11,8 +12,8 @@
 namespace flyback {
 
 // Thrown by a lowering for a case that it does not cover. The op then falls back.
-struct Declined {
-  std::string reason;
+struct Declined : std::runtime_error {
+  using std::runtime_error::runtime_error;
 };
 
 template <class... Parts>

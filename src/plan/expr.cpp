@@ -270,8 +270,8 @@ std::strong_ordering compare(const Expr& a, const Expr& b) {
   const auto x = a.terms();
   const auto y = b.terms();
   if (x.data() != y.data()) {
-    const auto order =
-        std::lexicographical_compare_three_way(x.begin(), x.end(), y.begin(), y.end(), [](const Term& p, const Term& q) {
+    const auto order = std::lexicographical_compare_three_way(
+        x.begin(), x.end(), y.begin(), y.end(), [](const Term& p, const Term& q) {
           const auto factors = compare_factors(p, q);
           return factors != 0 ? factors : p.coefficient <=> q.coefficient;
         });

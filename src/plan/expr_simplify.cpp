@@ -134,8 +134,7 @@ std::optional<Expr> recombine_once(const Expr& e) {
       for (const Term& other : others.terms()) {
         const Atom& high = *other.factors.back();
         if (high.kind != AtomKind::Mod || !is_plain_divisor(high.right)) continue;
-        Expr joined =
-            others + scale * (mod(low.left, low.right * high.right) - low.right * mod(quotient, high.right));
+        Expr joined = others + scale * (mod(low.left, low.right * high.right) - low.right * mod(quotient, high.right));
         if (count_divisions(joined) < before) return joined;
       }
     }
@@ -167,7 +166,8 @@ Expr floor_div(const Expr& a, const Expr& b) {
   if (rest == 0) return whole;
   if (const auto settled = settled_quotient(rest, b)) return whole + *settled;
   if (const auto common = common_factor(rest, b)) return whole + floor_div(common->coarse, common->divisor);
-  if (const Atom* inner = as_division(rest, AtomKind::FloorDiv)) return whole + floor_div(inner->left, inner->right * b);
+  if (const Atom* inner = as_division(rest, AtomKind::FloorDiv))
+    return whole + floor_div(inner->left, inner->right * b);
   if (const Atom* inner = as_division(rest, AtomKind::Mod)) {
     if (const auto count = exact_div(inner->right, b)) return whole + mod(floor_div(inner->left, b), *count);
   }

@@ -77,9 +77,9 @@ struct Launch {
 };
 
 // out = a @ b + bias, all of one float dtype, with a leading batch dim on all three or on none. In `a` and `b` one of
-// the last two dims has stride 1 (or size 1) and the other's stride spans it; a batch stride may be 0. The rows of `out`
-// are contiguous, and may be padded. `bias` is a contiguous vector with an element for each column, never with a batch.
-// The contracted size is at least 1; any other may be 0.
+// the last two dims has stride 1 (or size 1) and the other's stride spans it; a batch stride may be 0. The rows of
+// `out` are contiguous, and may be padded. `bias` is a contiguous vector with an element for each column, never with a
+// batch. The contracted size is at least 1; any other may be 0.
 struct MatMul {
   TensorRef out;
   TensorRef a;
@@ -133,7 +133,8 @@ struct Guard {
 // Each distinct guard that the plan's specialisations call for.
 std::vector<Guard> guards_of(const Plan& plan);
 
-// What may be assumed of a call's inputs: the compiler specialises by it, and the runtime reports it when a guard fails.
+// What may be assumed of a call's inputs: the compiler specialises by it, and the runtime reports it when a guard
+// fails.
 struct Facts {
   std::vector<Assumptions> symbols;  // by id; nothing for a symbol that a step defines
   std::vector<bool> aligned_inputs;  // by input; true for any that is not a tensor

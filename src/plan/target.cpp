@@ -1,6 +1,7 @@
 #include "plan/target.h"
 
 #include <charconv>
+#include <memory>
 
 #include "support/error.h"
 
@@ -16,8 +17,8 @@ int read_compute_capability(std::string_view name) {
   if (digits == "90a") digits.remove_suffix(1);
   if (digits.size() < 2 || digits.size() > 3 || digits.front() == '0') return 0;
   int capability = 0;
-  const char* end = digits.data() + digits.size();
-  return std::from_chars(digits.data(), end, capability).ptr == end && capability > 0 ? capability : 0;
+  const auto read = std::from_chars(digits.data(), digits.data() + digits.size(), capability);
+  return read.ptr == std::to_address(digits.end()) && capability > 0 ? capability : 0;
 }
 
 }  // namespace

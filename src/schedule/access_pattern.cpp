@@ -64,7 +64,8 @@ std::vector<Access> accesses_of(const Kernel& kernel) {
     double bytes = bytes_of(storage);
     const AxisSet varies = dependence.axes(index);
     for (std::size_t axis = 0; axis < kernel.axes.size(); ++axis) {
-      if ((varies & axis_bit(static_cast<int>(axis))) != 0) bytes *= static_cast<double>(kernel.axes[axis].extent.hint());
+      if ((varies & axis_bit(static_cast<int>(axis))) != 0)
+        bytes *= static_cast<double>(kernel.axes[axis].extent.hint());
     }
     accesses.push_back({buffer, index, bytes, is_write, is_guarded});
   };

@@ -105,8 +105,10 @@ std::vector<int> axis_order(const Kernel& kernel) {
   }
   for (std::size_t next = 1; next < count; ++next) {
     std::size_t place = next;
-    for (std::size_t earlier = next; earlier-- > 0 && votes[order[next]][order[earlier]] >= 0;) {
-      if (votes[order[next]][order[earlier]] > 0) place = earlier;
+    for (std::size_t earlier = next; earlier-- > 0;) {
+      const double vote = votes[order[next]][order[earlier]];
+      if (vote < 0) break;
+      if (vote > 0) place = earlier;
     }
     const auto at = [&](std::size_t i) { return order.begin() + static_cast<std::ptrdiff_t>(i); };
     std::rotate(at(place), at(next), at(next + 1));

@@ -33,7 +33,9 @@ int power_of_two(std::int64_t wanted, int least, int most) {
 template <class Visit>
 void for_each_moving_access(const Kernel& kernel, const Visit& visit) {
   const Dependence dependence(kernel);
-  const auto moves = [&](const Expr& index) { return !kernel.has_reduced_axes() || (dependence.axes(index) & dependence.reduced_axes()) != 0; };
+  const auto moves = [&](const Expr& index) {
+    return !kernel.has_reduced_axes() || (dependence.axes(index) & dependence.reduced_axes()) != 0;
+  };
   for (const Instr& instr : kernel.body) {
     if (instr.kind == InstrKind::Load && moves(instr.index)) visit(instr.buffer, instr.index, instr.guard);
   }
@@ -72,7 +74,8 @@ LaneChoice choose_lanes(const Kernel& kernel, const Specialisation& parameters, 
   const bool one_by_one = axis < 0 || std::ranges::any_of(kernel.writes, &Write::accumulates) ||
                           std::ranges::count(kernel.body, InstrKind::Scan, &Instr::kind) > 0;
   if (one_by_one) return {1, 0};
-  for (int count = 1; count <= kMostLanes && count <= std::max<std::int64_t>(kernel.axes[axis].extent.hint(), 1); count *= 2) {
+  for (int count = 1; count <= kMostLanes && count <= std::max<std::int64_t>(kernel.axes[axis].extent.hint(), 1);
+       count *= 2) {
     const double cost = access_cost(kernel, parameters, axis, count);
     if (cost < 0.95 * best.cost) best = {count, cost};
   }
@@ -94,7 +97,8 @@ void choose_pointwise_lanes(CudaSchedule& s, const Specialisation& parameters) {
 
 // Enough vectors at once to keep memory busy, if there is the work for it.
 int unroll_for_latency(const CudaSchedule& s, int bytes_in_flight) {
-  const double points = static_cast<double>(std::max<std::int64_t>((s.kernel.points(false) * s.kernel.points(true)).hint(), 1));
+  const double points =
+      static_cast<double>(std::max<std::int64_t>((s.kernel.points(false) * s.kernel.points(true)).hint(), 1));
   double loaded = 0;
   for (const Access& access : accesses_of(s.kernel)) loaded += access.is_write ? 0 : access.bytes;
   const double per_vector = std::max(loaded / points, 2.0) * s.lanes;
@@ -144,8 +148,9 @@ void schedule_rows(CudaSchedule& s, std::int64_t busy) {
   }
   // A short row's threads should still cover a 32-byte sector between them.
   threads = std::max(threads, std::min<std::int64_t>(vectors, divide_up(16, s.lanes)));
-  s.reduced_threads = threads <= kWarp ? power_of_two(threads, 1, kWarp)
-                                       : static_cast<int>(std::min<std::int64_t>(divide_up(threads, kWarp) * kWarp, kMostThreads));
+  s.reduced_threads = threads <= kWarp
+                          ? power_of_two(threads, 1, kWarp)
+                          : static_cast<int>(std::min<std::int64_t>(divide_up(threads, kWarp) * kWarp, kMostThreads));
   if (!length.is_constant()) s.reduced_threads = std::max(s.reduced_threads, kWarp);
   const std::int64_t steps = divide_up(vectors, s.reduced_threads);
   s.unroll = static_cast<int>(s.resident ? steps : std::min<std::int64_t>(unroll, steps));
@@ -191,7 +196,8 @@ Expr CudaSchedule::blocks() const {
   return ceil_div(steps(false), plain_threads * (form == Form::Pointwise ? unroll : 1));
 }
 
-int vector_piece(const Lanes& lanes, int count, const Parameter& pointer, const Expr& index, const std::vector<Expr>& guard) {
+int vector_piece(const Lanes& lanes, int count, const Parameter& pointer, const Expr& index,
+                 const std::vector<Expr>& guard) {
   const int bytes = bytes_of(pointer.dtype);
   if (count == 1 || lanes.use(index) != LaneUse::Contiguous || !lanes.is_uniform(guard)) return 0;
   int piece = pointer.assumed.multiple_of_16 ? std::min(count, kWidestAccess / bytes) : 1;
@@ -222,7 +228,8 @@ CudaSchedule schedule_for_cuda(const Kernel& kernel, const Specialisation& param
 std::string to_string(const CudaSchedule& s) {
   static constexpr const char* kForms[] = {"pointwise", "transposed tiles", "rows", "columns"};
   std::string text = concat(kForms[static_cast<int>(s.form)], ", ", s.unroll, " x ", s.lanes, " elements a thread");
-  if (s.kernel.has_reduced_axes()) text += concat(", ", s.reduced_threads, " threads a result, ", s.resident ? "resident" : "looped");
+  if (s.kernel.has_reduced_axes())
+    text += concat(", ", s.reduced_threads, " threads a result, ", s.resident ? "resident" : "looped");
   return text;
 }
 

@@ -29,7 +29,7 @@ struct CudaSchedule {
   bool is_small = false;    // the card is not full, so latency counts for more than registers
 
   [[nodiscard]] int block_threads() const { return plain_threads * reduced_threads; }
-  [[nodiscard]] bool is_ragged() const;           // the vector axis may end within a vector
+  [[nodiscard]] bool is_ragged() const;            // the vector axis may end within a vector
   [[nodiscard]] Expr steps_along(int axis) const;  // its extent, in vectors or in tiles
   [[nodiscard]] Expr steps(bool reduced) const;
   [[nodiscard]] Expr blocks() const;

@@ -96,8 +96,9 @@ class Fuser {
 
   std::vector<std::pair<int, Candidate>> candidates(int task) {
     std::map<int, Candidate> found;
-    const auto add = [&](int other, double bytes, bool is_producer) {
-      if (other < 0 || (other = place(other)) == task || program_.tasks[other].kernel() == nullptr) return;
+    const auto add = [&](int original, double bytes, bool is_producer) {
+      const int other = original < 0 ? task : place(original);
+      if (other == task || program_.tasks[other].kernel() == nullptr) return;
       if (!is_producer && std::abs(task - other) > kFurthestSibling) return;
       found[other].bytes += bytes;
       found[other].is_producer |= is_producer;

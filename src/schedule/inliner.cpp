@@ -54,10 +54,24 @@ std::vector<Expr> Inliner::check_guard(int site) const {
   return guard;
 }
 
-int Inliner::load(int buffer, DType storage, const Expr& index, int site) {
+int Inliner::load(const TensorRef& from, DType storage, const Expr& index, int site) {
+  if (is_apart_from_guard(index, from.layout, site)) return builder_.load(from.buffer, storage, index);
   bool gathers = false;
   index.for_each_atom([&](const Atom& atom) { gathers |= atom.kind == AtomKind::Loaded; });
-  return builder_.load(buffer, storage, index, gathers ? check_guard(site) : sites_[site].guard);
+  return builder_.load(from.buffer, storage, index, gathers ? check_guard(site) : sites_[site].guard);
+}
+
+// Whether a load is in range everywhere and takes no part in the guard, as a channel's scale does under padding.
+// Without the guard it is made once for all of a pooling window's places.
+bool Inliner::is_apart_from_guard(const Expr& index, const Layout& whole, int site) const {
+  const std::vector<Expr>& guard = sites_[site].guard;
+  bool is_apart = !guard.empty();
+  index.for_each_atom([&](const Atom& atom) {
+    is_apart = is_apart && atom.kind != AtomKind::Loaded && std::ranges::none_of(guard, [&](const Expr& condition) {
+                 return atom.kind == AtomKind::Axis && condition.mentions(atom.kind, atom.id);
+               });
+  });
+  return is_apart && proves_le(1, product(whole.sizes)) && proves_le(0, index) && proves_lt(index, span_of(whole));
 }
 
 int Inliner::value(NodeId id, int site) {
@@ -65,7 +79,7 @@ int Inliner::value(NodeId id, int site) {
   const Node& node = graph_[id];
   int result = 0;
   if (const auto& home = homes_[id]) {
-    result = load(home->buffer, node.dtype, address(home->layout, sites_[site].at), site);
+    result = load(*home, node.dtype, address(home->layout, sites_[site].at), site);
   } else {
     result = compute(node, site);
     if (node.kind != NodeKind::View && node.kind != NodeKind::Strided) origins_.push_back(node.origin);
@@ -107,8 +121,7 @@ int Inliner::compute(const Node& node, int site) {
                             node.dtype);
     }
     case NodeKind::View: return view(node, site);
-    case NodeKind::Strided:
-      return load(homes_[node.operands[0]].value().buffer, node.dtype, index(node, site)[0], site);
+    case NodeKind::Strided: return load(homes_[node.operands[0]].value(), node.dtype, index(node, site)[0], site);
     case NodeKind::Select: return select(node, site);
     case NodeKind::CheckIndex:
       return builder_.check_index(value(node.operands[0], site), node.index[0], node.wraps, check_guard(site));

@@ -43,7 +43,8 @@ class Inliner {
   int view(const Node& node, int site);
   int select(const Node& node, int site);
   std::vector<Expr> index(const Node& node, int site);
-  int load(int buffer, DType storage, const Expr& index, int site);
+  int load(const TensorRef& from, DType storage, const Expr& index, int site);
+  [[nodiscard]] bool is_apart_from_guard(const Expr& index, const Layout& whole, int site) const;
   [[nodiscard]] std::vector<Expr> check_guard(int site) const;
   int add_site(std::vector<Expr> at, std::vector<Expr> guard);
   [[nodiscard]] bool depends_on(int value, int earlier) const;

@@ -9,8 +9,8 @@ using Source = ProgramBuffer::Source;
 
 // A dead buffer waits this many tasks for a taker, which keeps planning linear.
 constexpr int kLongestWait = 64;
-// Reuse saves a trip to the allocator, which is worth this share of all the memory that a call touches.
-constexpr double kPeakSlack = 0.01;
+// Reuse saves a trip to the allocator, which is worth this share of the peak.
+constexpr double kPeakSlack = 0.02;
 
 struct Life {
   int first = -1;
@@ -117,22 +117,16 @@ class MemoryPlanner {
     std::vector<double> live(static_cast<std::size_t>(end_) + 2);
     std::vector<std::vector<int>> born(live.size());
     std::vector<std::vector<int>> dying(live.size());
-    double input_bytes = 0;
     for (int buffer = 0; buffer < std::ssize(lives_); ++buffer) {
       const Life& life = lives_[buffer];
-      if (life.first < 0) continue;
-      if (about(buffer).source == Source::Input) {
-        input_bytes += bytes(buffer);
-        continue;
-      }
+      if (life.first < 0 || about(buffer).source == Source::Input) continue;
       live[life.first] += bytes(buffer);
       live[life.heir >= 0 ? life.last : life.last + 1] -= bytes(buffer);
       if (can_take(buffer, life.first)) born[life.first].push_back(buffer);
       if (can_give(buffer)) dying[life.last].push_back(buffer);
     }
     for (std::size_t t = 1; t < live.size(); ++t) live[t] += live[t - 1];
-    const double peak = std::ranges::max(live);
-    const double limit = peak + kPeakSlack * (peak + input_bytes);
+    const double limit = std::ranges::max(live) * (1 + kPeakSlack);
 
     for (int t = 0; t < end_; ++t) {
       for (const int taker : born[t]) {

@@ -116,6 +116,12 @@ bool is_too_large(const Effort& effort) {
          effort.index_growth > kMostIndexGrowth;
 }
 
+// Such a value must reach its users unrounded even if it is also stored: in y - max(y), y may not have been rounded.
+bool only_narrows_a_reduction(const Graph& graph, const Node& node, const Effort& effort) {
+  return node.kind == NodeKind::Relax && effort.instructions == 0 && effort.reads.size() == 1 &&
+         graph[effort.reads.front().node].kind == NodeKind::Reduce;
+}
+
 bool is_cheap(const Node& node, const Effort& effort, const Demand& demand) {
   if (effort.nodes > kCheapNodes) return false;
   if (demand.elements >= kBroadcastReuse * elements(node)) {
@@ -158,7 +164,7 @@ std::vector<Placement> place_values(const Graph& graph) {
       // The GPU takes one value from each CPU buffer, so the CPU picks out the elements of a larger one.
       staged |= demand[id].crosses &&
                 std::ranges::any_of(effort.reads, [&](const auto& read) { return !graph[read.node].sizes.empty(); });
-      if (is_computed(node)) {
+      if (is_computed(node) && !only_narrows_a_reduction(graph, node, effort)) {
         staged |= demand[id].stored || (demand[id].elements > elements(node) && !is_cheap(node, effort, demand[id]));
       }
     }

@@ -28,7 +28,8 @@ std::vector<Atom> symbols_of(const Kernel& kernel) {
   std::function<void(const Expr&)> scan = [&](const Expr& e) {
     e.for_each_atom([&](const Atom& atom) {
       if (atom.kind == AtomKind::Loaded) scan(atom.left);
-      if (atom.kind == AtomKind::Symbol && std::ranges::count(symbols, atom.id, &Atom::id) == 0) symbols.push_back(atom);
+      if (atom.kind == AtomKind::Symbol && std::ranges::count(symbols, atom.id, &Atom::id) == 0)
+        symbols.push_back(atom);
     });
   };
   for (const Axis& axis : kernel.axes) scan(axis.extent);
@@ -36,7 +37,8 @@ std::vector<Atom> symbols_of(const Kernel& kernel) {
   return symbols;
 }
 
-// Whether knowing that a symbol is a multiple of 16 could widen an access. Each such assumption that fails costs a build.
+// Whether knowing that a symbol is a multiple of 16 could widen an access. Each such assumption that fails costs a
+// build.
 bool hinders_vectors(const Kernel& kernel, int symbol) {
   const AccessPattern pattern = access_pattern(kernel);
   bool hinders = false;
@@ -88,10 +90,12 @@ void Specialiser::add_pointers(Specialised& result) const {
                                             result.arguments.begin());
     const bool by_value = on_gpu && program_.buffers[buffer].device == Device::Cpu;
     // An offset moves into the argument, so that equal work on different slices shares a kernel.
-    const std::int64_t offset = by_value ? index.constant() : std::max<std::int64_t>(index.constant(), 0) / kMultiple * kMultiple;
+    const std::int64_t offset =
+        by_value ? index.constant() : std::max<std::int64_t>(index.constant(), 0) / kMultiple * kMultiple;
     if (k == offsets.size()) {
       const Assumptions assumed{.multiple_of_16 = on_gpu && !by_value && is_aligned_[buffer]};
-      result.parameters.push_back({by_value ? Parameter::Kind::Scalar : Parameter::Kind::Pointer, storage, false, assumed});
+      result.parameters.push_back(
+          {by_value ? Parameter::Kind::Scalar : Parameter::Kind::Pointer, storage, false, assumed});
       result.arguments.push_back({buffer, 0});
       offsets.push_back(offset);
     }
@@ -112,7 +116,8 @@ std::optional<Expr> Specialiser::small_reach(const Kernel& kernel) const {
   const auto fits = [](std::int64_t value) { return value > 0 && Assumptions::of(value).fits_32_bits; };
   if (fits(reach.range().high)) return reach.range().high;
   bool can_guard = facts_.small_indices && fits(reach.hint());
-  reach.for_each_atom([&](const Atom& atom) { can_guard &= atom.kind != AtomKind::Symbol || known_of(atom).fits_32_bits; });
+  reach.for_each_atom(
+      [&](const Atom& atom) { can_guard &= atom.kind != AtomKind::Symbol || known_of(atom).fits_32_bits; });
   return can_guard ? std::optional(reach) : std::nullopt;
 }
 

@@ -34,8 +34,8 @@ struct InternalError : Error {
 }  // namespace flyback
 
 // The message is built only on failure.
-#define FLYBACK_ASSERT(condition, ...)                                                                       \
-  do {                                                                                                       \
-    if (!(condition)) [[unlikely]]                                                                           \
+#define FLYBACK_ASSERT(condition, ...)                                                                      \
+  do {                                                                                                      \
+    if (!(condition)) [[unlikely]]                                                                          \
       throw ::flyback::InternalError(::flyback::concat("flyback bug: ", __VA_ARGS__, " (" #condition ")")); \
   } while (false)

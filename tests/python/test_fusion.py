@@ -81,3 +81,29 @@ def test_each_instruction_set(isa):
 
     args = torch.randn(19, 75), torch.randn(75).bfloat16(), torch.randint(19, (37,))
     check(fn, args, backend=backend_for(Options(), f"cpu-{isa}"))
+
+
+def test_a_mask_that_positions_settle_costs_nothing(device):
+    def masked_product(a, b):
+        rows = torch.arange(a.shape[0], device=a.device)[:, None]
+        return torch.where(rows + 1 > 0, a @ b, 0), torch.where(rows < 0, 0, b @ a)
+
+    def nearly_settled(a):
+        rows = torch.arange(a.shape[0], device=a.device)[:, None]
+        return [
+            torch.where(mask, a, 0) for mask in (rows > 0, rows < 7, rows <= 0, rows - 7 >= 0, rows + (2**63 - 4) > 0)
+        ]
+
+    a, b = torch.randn(2, 8, 8, device=device)
+    check(masked_product, (a, b), kernels=0)
+    check(nearly_settled, (a,), exact=True)
+
+
+def test_a_stored_maximum_is_still_the_maximum_of_an_unrounded_value(device):
+    def shifted(x):
+        scaled = x * 3.3
+        top = scaled.amax(-1, keepdim=True)
+        return (scaled - top).amax(-1), top
+
+    x = (torch.randn(64, 40, device=device) * 1e5).bfloat16()
+    assert not torch.compile(shifted, backend="flyback")(x)[0].any()

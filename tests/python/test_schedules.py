@@ -67,6 +67,7 @@ CASES = {
     "split_column_extremes": (extremes(0), [(40_001, 7)], F16, "columns"),
     "short_scan": (lambda x: (x > 0).cumsum(1), [(300, 5)], F32, "rows"),
     "long_scan": (lambda x: ((x > 0).cumsum(1), x.abs().cumsum(1)), [(3, 5000)], F32, "looped"),
+    "scan_in_pieces": (lambda x: ((x > 0).cumsum(1), x.abs().cumsum(1)), [(2, 70_001, 3)], F32, "looped"),
     "column_scan": (lambda x: (x > 0).cumsum(0), [(70, 9)], F32, "rows"),
 }
 
@@ -103,4 +104,4 @@ def test_matches_eager_at_changing_sizes(name, device):
 @pytest.mark.parametrize("columns", [5001, 5002, 5004, 5007])
 def test_product_with_misaligned_rows(columns, gpu):
     x, weight = arguments([(403, 64), (columns, 64)], BF16, gpu)
-    check(lambda x, weight: F.linear(x, weight), (x, weight), kernels=0)
+    check(lambda x: F.linear(x, weight.to(x.dtype)), (x,), kernels=0)

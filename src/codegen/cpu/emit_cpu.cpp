@@ -372,8 +372,7 @@ class Emitter {
       if (rows_in_block == 0) loop = {loop.unroll, block_steps(pass), end_block};
       if (!outer_reduced_axes().empty()) period = std::max<std::int64_t>(rows_in_block, 1);
     }
-    for_reduced(
-        pass, period, [&] { for_vectors(loop, [&] { write_step(pass, ""); }); }, end_block);
+    for_reduced(pass, period, [&] { for_vectors(loop, [&] { write_step(pass, ""); }); }, end_block);
   }
 
   // The passes of one row, or of one vector of columns.

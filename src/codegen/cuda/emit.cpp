@@ -16,7 +16,11 @@ using Form = CudaSchedule::Form;
 class KernelWriter {
  public:
   KernelWriter(const CudaSchedule& schedule, const Specialisation& parameters)
-      : s_(schedule), kernel_(schedule.kernel), parameters_(parameters), dependence_(kernel_), regions_(code_, s_, parameters) {}
+      : s_(schedule),
+        kernel_(schedule.kernel),
+        parameters_(parameters),
+        dependence_(kernel_),
+        regions_(code_, s_, parameters) {}
 
   std::string write(const std::string& name) {
     code_.line("// ", to_string(s_));
@@ -57,7 +61,8 @@ class KernelWriter {
     code_.line("using count = fb::u", small_indices ? 32 : 64, ";");
     code_.line("constexpr int U = ", s_.unroll, ", V = ", s_.lanes, ";");
     for (std::size_t k = 0; k < parameters_.size(); ++k) {
-      if (parameters_[k].kind == Parameter::Kind::Size && parameters_[k].passed_bytes() > 0) code_.line("const index s", k, " = size", k, ";");
+      if (parameters_[k].kind == Parameter::Kind::Size && parameters_[k].passed_bytes() > 0)
+        code_.line("const index s", k, " = size", k, ";");
     }
   }
 
@@ -114,7 +119,8 @@ class KernelWriter {
   }
 
   [[nodiscard]] std::string lanes_left(const char* subscript) const {
-    return concat("fb::lanes_before<V>(", regions_.index(kernel_.axes[s_.vector_axis].extent), " - i", s_.vector_axis, subscript, ")");
+    return concat("fb::lanes_before<V>(", regions_.index(kernel_.axes[s_.vector_axis].extent), " - i", s_.vector_axis,
+                  subscript, ")");
   }
 
   [[nodiscard]] Work all_writes() const {
@@ -139,7 +145,8 @@ class KernelWriter {
         code_.line("const index i", axis, " = ", step, ";");
         continue;
       }
-      code_.line("const index i", axis, " = (", step, " * ", kTileSide, axis == s_.vector_axis ? " + across) * V;" : " + down) * U;");
+      code_.line("const index i", axis, " = (", step, " * ", kTileSide,
+                 axis == s_.vector_axis ? " + across) * V;" : " + down) * U;");
       code_.line("if (i", axis, " >= ", regions_.index(kernel_.axes[axis].extent), ") return;");
     }
     regions_.write({true, s_.lanes > 1, {}, false, {}}, all_writes());
@@ -151,41 +158,56 @@ class KernelWriter {
     const int divisor = by_rows ? s_.reduced_threads : s_.plain_threads;
     const std::string high = concat("threadIdx.x / ", divisor);
     const std::string low = concat("threadIdx.x % ", divisor);
-    code_.line("const count result = ", s_.plain_threads == 1 ? "blockIdx.x" : concat("count(blockIdx.x) * ", s_.plain_threads, " + ", by_rows ? high : low), ";");
-    code_.line("const count share = ", s_.reduced_threads == 1 ? "0" : s_.plain_threads == 1 ? "threadIdx.x" : by_rows ? low : high, ";");
-    Region region{false, !by_rows && s_.lanes > 1, {}, !by_rows && s_.is_ragged(), s_.reduced_threads > 1 ? "share == 0" : ""};
+    code_.line("const count result = ",
+               s_.plain_threads == 1 ? "blockIdx.x"
+                                     : concat("count(blockIdx.x) * ", s_.plain_threads, " + ", by_rows ? high : low),
+               ";");
+    code_.line("const count share = ",
+               s_.reduced_threads == 1 ? "0"
+               : s_.plain_threads == 1 ? "threadIdx.x"
+               : by_rows               ? low
+                                       : high,
+               ";");
+    Region region{
+        false, !by_rows && s_.lanes > 1, {}, !by_rows && s_.is_ragged(), s_.reduced_threads > 1 ? "share == 0" : ""};
     for (const auto& [axis, step] : decode(false, "result")) {
       code_.line("const index i", axis, " = ", step, axis == s_.vector_axis && s_.lanes > 1 ? " * V" : "", ";");
     }
     const std::string in_range = concat("result < ", count(s_.steps(false)));
     if (region.counts_lanes || !is_multiple(s_.steps(false), s_.plain_threads)) {
       region.wanted = "mine";
-      code_.line(region.counts_lanes ? concat("const int mine = ", in_range, " ? ", lanes_left(""), " : 0;") : concat("const bool mine = ", in_range, ";"));
+      code_.line(region.counts_lanes ? concat("const int mine = ", in_range, " ? ", lanes_left(""), " : 0;")
+                                     : concat("const bool mine = ", in_range, ";"));
     }
     return region;
   }
 
   void write_shared_memory() {
     constexpr int kLargestAccumulator = 16;  // bytes
-    if (s_.form == Form::Rows ? s_.reduced_threads <= 32 : s_.reduced_threads == 1) return code_.line("void* shared = nullptr;");
+    if (s_.form == Form::Rows ? s_.reduced_threads <= 32 : s_.reduced_threads == 1)
+      return code_.line("void* shared = nullptr;");
     int bytes = 0;
     for (const Instr& instr : kernel_.body) {
-      if (instr.kind == InstrKind::Reduce) bytes = std::max(bytes, gives_position(instr.reduction) ? kLargestAccumulator : bytes_of(instr.type));
+      if (instr.kind == InstrKind::Reduce)
+        bytes = std::max(bytes, gives_position(instr.reduction) ? kLargestAccumulator : bytes_of(instr.type));
     }
     const int slots = s_.lanes * s_.block_threads() / std::max(32 / s_.plain_threads, 1);
-    code_.line("__shared__ __align__(16) char shared[", s_.form == Form::Rows ? 32 * kLargestAccumulator : slots * bytes, "];");
+    code_.line("__shared__ __align__(16) char shared[",
+               s_.form == Form::Rows ? 32 * kLargestAccumulator : slots * bytes, "];");
   }
 
   [[nodiscard]] std::string accumulator(const Instr& instr) const {
     static constexpr const char* kNames[] = {"Sum", "Prod", "Min", "Max", "ArgMin", "ArgMax"};
-    return concat("fb::", kNames[static_cast<int>(instr.reduction)], "<", type_name(kernel_.body[instr.operands[0]].type),
-                  gives_position(instr.reduction) ? ", index>" : ">");
+    return concat("fb::", kNames[static_cast<int>(instr.reduction)], "<",
+                  type_name(kernel_.body[instr.operands[0]].type), gives_position(instr.reduction) ? ", index>" : ">");
   }
 
   // A row that is read again for each pass gets sum(exp(x - max(x))) in the same pass as the maximum.
   void find_exp_sums() {
     if (s_.form != Form::Rows || s_.resident || !proves_le(1, kernel_.points(true))) return;
-    const auto is = [&](int id, Op op) { return kernel_.body[id].kind == InstrKind::Apply && kernel_.body[id].op == op; };
+    const auto is = [&](int id, Op op) {
+      return kernel_.body[id].kind == InstrKind::Apply && kernel_.body[id].op == op;
+    };
     const auto reduces = [&](int id, Reduction how) {
       return kernel_.body[id].kind == InstrKind::Reduce && kernel_.body[id].reduction == how;
     };
@@ -194,7 +216,8 @@ class KernelWriter {
       const int power = kernel_.body[id].operands[0];
       if (!is(power, Op::Exp) || !is(kernel_.body[power].operands[0], Op::Sub)) continue;
       const std::vector<int>& terms = kernel_.body[kernel_.body[power].operands[0]].operands;
-      if (reduces(terms[1], Reduction::Max) && kernel_.body[terms[1]].operands[0] == terms[0]) exp_sum_of_[terms[1]] = id;
+      if (reduces(terms[1], Reduction::Max) && kernel_.body[terms[1]].operands[0] == terms[0])
+        exp_sum_of_[terms[1]] = id;
     }
   }
 
@@ -202,7 +225,8 @@ class KernelWriter {
     std::vector<int> ids;
     for (int id = 0; id < std::ssize(kernel_.body); ++id) {
       const bool rides_along = std::ranges::any_of(exp_sum_of_, [&](const auto& pair) { return pair.second == id; });
-      if (kernel_.body[id].kind == InstrKind::Reduce && dependence_.depth(id) == pass + 1 && !rides_along) ids.push_back(id);
+      if (kernel_.body[id].kind == InstrKind::Reduce && dependence_.depth(id) == pass + 1 && !rides_along)
+        ids.push_back(id);
     }
     return ids;
   }
@@ -231,7 +255,8 @@ class KernelWriter {
     const std::string wanted = regions_.wanted();
     const std::string value = regions_.value(instr.operands[0]);
     if (exp_sum_of_.contains(id)) {
-      return code_.line("x", id, "[u]", lane, " = ", wanted.empty() ? value : concat(wanted, " ? ", value, " : -fb::infinity<float>()"), ";");
+      return code_.line("x", id, "[u]", lane, " = ",
+                        wanted.empty() ? value : concat(wanted, " ? ", value, " : -fb::infinity<float>()"), ";");
     }
     code_.line(wanted.empty() ? "" : concat("if (", wanted, ") "), "r", id, lane, ".add(", value,
                gives_position(instr.reduction) ? ", " + regions_.index(instr.index) : "", ");");
@@ -269,7 +294,8 @@ class KernelWriter {
     if (work.needs.empty() && work.writes.empty()) return;
     const std::vector<int> reductions = reductions_of(pass);
     for (const int id : reductions) {
-      code_.line(exp_sum_of_.contains(id) ? concat("fb::MaxAndExpSum r", id, "[1];") : concat(accumulator(kernel_.body[id]), " r", id, "[V];"));
+      code_.line(exp_sum_of_.contains(id) ? concat("fb::MaxAndExpSum r", id, "[1];")
+                                          : concat(accumulator(kernel_.body[id]), " r", id, "[V];"));
     }
     if (s_.resident) {
       regions_.write(resident, work);
@@ -277,7 +303,8 @@ class KernelWriter {
       const int stride = s_.reduced_threads * s_.unroll;
       code_.line("#pragma unroll 1");
       code_.open("for (count start = 0; start < ", count(s_.steps(true)), "; start += ", stride, ")");
-      const Region region = write_vector_coordinates(true, concat("start + u * ", s_.reduced_threads, " + share"), !is_multiple(s_.steps(true), stride), results);
+      const Region region = write_vector_coordinates(true, concat("start + u * ", s_.reduced_threads, " + share"),
+                                                     !is_multiple(s_.steps(true), stride), results);
       for (const int id : reductions) {
         if (exp_sum_of_.contains(id)) code_.line("fb::f32 x", id, "[U][V];");
       }
@@ -298,7 +325,8 @@ class KernelWriter {
       Work early;
       for (int id = 0; id < std::ssize(kernel_.body); ++id) {
         const Instr& instr = kernel_.body[id];
-        if (instr.kind == InstrKind::Load && dependence_.varies_in_pass(id) && inputs_of(instr).empty()) early.needs.push_back(id);
+        if (instr.kind == InstrKind::Load && dependence_.varies_in_pass(id) && inputs_of(instr).empty())
+          early.needs.push_back(id);
       }
       regions_.write(region, early);
     }
@@ -336,7 +364,8 @@ class KernelWriter {
 }  // namespace
 }  // namespace cuda
 
-Emitted emit_cuda(const Kernel& kernel, const Specialisation& parameters, const std::string& name, const Target& target) {
+Emitted emit_cuda(const Kernel& kernel, const Specialisation& parameters, const std::string& name,
+                  const Target& target) {
   const CudaSchedule schedule = schedule_for_cuda(kernel, parameters, target);
   Emitted emitted;
   emitted.source = cuda::KernelWriter(schedule, parameters).write(name);

@@ -85,7 +85,9 @@ std::string RegionWriter::leaf(const Atom& atom) const {
   if (atom.kind == AtomKind::Loaded) return concat("index(", value(atom.id), ")");
   const bool by_vector = schedule_.form == CudaSchedule::Form::Pointwise || kernel_.axes[atom.id].reduced;
   const std::string name = concat("i", atom.id, by_vector ? "[u]" : "");
-  const std::string step = atom.id == schedule_.vector_axis ? point_.l : atom.id == schedule_.transposed_axis ? point_.u : "0";
+  const std::string step = atom.id == schedule_.vector_axis       ? point_.l
+                           : atom.id == schedule_.transposed_axis ? point_.u
+                                                                  : "0";
   return step == "0" ? name : concat("(", name, " + ", step, ")");
 }
 
@@ -102,19 +104,24 @@ std::string RegionWriter::loops(bool over_lanes) const {
   return concat(region_.has_vectors ? "FB_EACH(u, U) " : "", over_lanes ? "FB_EACH(l, V) " : "");
 }
 
-std::string RegionWriter::shape(bool with_lanes) const { return concat(region_.has_vectors ? "[U]" : "", with_lanes ? "[V]" : ""); }
+std::string RegionWriter::shape(bool with_lanes) const {
+  return concat(region_.has_vectors ? "[U]" : "", with_lanes ? "[V]" : "");
+}
 
 int RegionWriter::piece(int buffer, const Expr& index, const std::vector<Expr>& guard, bool transposed) const {
-  if (!transposed) return region_.has_lanes ? vector_piece(lanes_, schedule_.lanes, parameters_[buffer], index, guard) : 0;
+  if (!transposed)
+    return region_.has_lanes ? vector_piece(lanes_, schedule_.lanes, parameters_[buffer], index, guard) : 0;
   if (schedule_.transposed_axis < 0 || !guard.empty()) return 0;
   return vector_piece(transposed_lanes_, schedule_.unroll, parameters_[buffer], index);
 }
 
 std::string RegionWriter::vector_access(const char* verb, const std::string& arguments, const std::vector<Expr>& guard,
                                         const std::string& also) const {
-  const std::string holds = both(also, guard.empty() ? "" : c_guard(guard, [&](const Atom& atom) { return leaf(atom); }));
+  const std::string holds =
+      both(also, guard.empty() ? "" : c_guard(guard, [&](const Atom& atom) { return leaf(atom); }));
   if (!region_.counts_lanes) return concat("fb::", verb, arguments, ", ", or_true(both(region_.wanted, holds)), ");");
-  return concat("fb::", verb, "_first", arguments, ", ", holds.empty() ? region_.wanted : concat(holds, " ? ", region_.wanted, " : 0"), ");");
+  return concat("fb::", verb, "_first", arguments, ", ",
+                holds.empty() ? region_.wanted : concat(holds, " ? ", region_.wanted, " : 0"), ");");
 }
 
 void RegionWriter::load(int id) {
@@ -126,12 +133,15 @@ void RegionWriter::load(int id) {
   if (const int along = piece(instr.buffer, instr.index, instr.guard, false)) {
     point_ = {};
     code_.line("fb::Pack<", type, ", V> ", name, shape(false), ";");
-    code_.line(loops(false), slot, " = ", vector_access("load", concat("<V, ", along, ">(b", instr.buffer, " + (", index(instr.index), ")"), instr.guard));
+    code_.line(loops(false), slot, " = ",
+               vector_access("load", concat("<V, ", along, ">(b", instr.buffer, " + (", index(instr.index), ")"),
+                             instr.guard));
   } else if (const int across = piece(instr.buffer, instr.index, instr.guard, true)) {
     point_ = {"0", "l"};
     result.is_transposed = true;
     code_.line("fb::Pack<", type, ", U> ", name, "[V];");
-    code_.line("FB_EACH(l, V) ", name, "[l] = fb::load<U, ", across, ">(b", instr.buffer, " + (", index(instr.index), "), true);");
+    code_.line("FB_EACH(l, V) ", name, "[l] = fb::load<U, ", across, ">(b", instr.buffer, " + (", index(instr.index),
+               "), true);");
   } else {
     result.by_lane = region_.has_lanes && !lanes_.is_uniform(id);
     result.is_raw = instr.storage != instr.type;
@@ -160,33 +170,39 @@ std::string RegionWriter::formula(const Instr& instr) const {
     case InstrKind::Test: return index(instr.index) + " >= 0";
     case InstrKind::Apply: return application(instr);
     case InstrKind::Convert: return concat(type_name(instr.type), "(", value(instr.operands[0]), ")");
-    case InstrKind::Round: return concat("fb::round_to<", type_name(instr.storage), ">(", value(instr.operands[0]), ")");
+    case InstrKind::Round:
+      return concat("fb::round_to<", type_name(instr.storage), ">(", value(instr.operands[0]), ")");
     case InstrKind::CheckIndex:
       return concat("fb::check_index<", instr.wraps ? "true" : "false", ">(", value(instr.operands[0]), ", ",
                     index(instr.index), ", ", or_true(wanted(instr.guard)), ")");
     case InstrKind::Scan:
-      return concat("fb::scan_row<", schedule_.reduced_threads, ">(carry, ", value(instr.operands[0]), ", ", or_true(wanted()), ", shared)");
+      return concat("fb::scan_row<", schedule_.reduced_threads, ">(carry, ", value(instr.operands[0]), ", ",
+                    or_true(wanted()), ", shared)");
     default: throw InternalError("flyback bug: an instruction that has no CUDA formula");
   }
 }
 
 void RegionWriter::store_lane(int number) {
   const Write& write = kernel_.writes[number];
-  if (piece(write.buffer, write.index, {}, false) > 0) return code_.line("w", number, "[l] = ", value(write.value), ";");
-  if (piece(write.buffer, write.index, {}, true) > 0) return code_.line("w", number, "[", point_.l, "][u] = ", value(write.value), ";");
+  if (piece(write.buffer, write.index, {}, false) > 0)
+    return code_.line("w", number, "[l] = ", value(write.value), ";");
+  if (piece(write.buffer, write.index, {}, true) > 0)
+    return code_.line("w", number, "[", point_.l, "][u] = ", value(write.value), ";");
   const std::string condition = both(region_.may_write, wanted());
   const std::string when = condition.empty() ? "" : concat("if (", condition, ") ");
   if (write.accumulates) {
     code_.line(when, "fb::add_atomically(b", write.buffer, " + (", index(write.index), "), ", value(write.value), ");");
   } else {
-    code_.line(when, "b", write.buffer, "[", index(write.index), "] = fb::narrow<", type_name(write.storage), ">(", value(write.value), ");");
+    code_.line(when, "b", write.buffer, "[", index(write.index), "] = fb::narrow<", type_name(write.storage), ">(",
+               value(write.value), ");");
   }
 }
 
 void RegionWriter::store_vector(int number) {
   const Write& write = kernel_.writes[number];
   const int along = piece(write.buffer, write.index, {}, false);
-  code_.line(vector_access("store", concat("<", along, ">(b", write.buffer, " + (", index(write.index), "), w", number), {}, region_.may_write));
+  code_.line(vector_access("store", concat("<", along, ">(b", write.buffer, " + (", index(write.index), "), w", number),
+                           {}, region_.may_write));
 }
 
 // One loop over the vectors: the values that are the same in all lanes, then a loop over the lanes for the rest.
@@ -206,7 +222,8 @@ void RegionWriter::compute(const std::vector<int>& group, const std::vector<bool
   const auto assign = [&](int id) {
     const std::string text = formula(kernel_.body[id]);
     values_[id] = {concat("v", id), is_array(id) && region_.has_vectors, is_array(id) && varies(id)};
-    code_.line(is_array(id) ? "" : concat("const ", type_name(kernel_.body[id].type), " "), value(id), " = ", text, ";");
+    code_.line(is_array(id) ? "" : concat("const ", type_name(kernel_.body[id].type), " "), value(id), " = ", text,
+               ";");
   };
   const auto declare = [&](int number, const char* dims) {
     code_.line(type_name(compute_type(kernel_.writes[number].storage)), " w", number, dims, ";");
@@ -241,7 +258,8 @@ void RegionWriter::compute(const std::vector<int>& group, const std::vector<bool
   point_ = {"0", "l"};
   for (const int number : across) {
     const Write& write = kernel_.writes[number];
-    code_.line("FB_EACH(l, V) fb::store<", piece(write.buffer, write.index, {}, true), ">(b", write.buffer, " + (", index(write.index), "), w", number, "[l], true);");
+    code_.line("FB_EACH(l, V) fb::store<", piece(write.buffer, write.index, {}, true), ">(b", write.buffer, " + (",
+               index(write.index), "), w", number, "[l], true);");
   }
 }
 

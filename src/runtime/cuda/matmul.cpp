@@ -65,7 +65,7 @@ std::string describe(const MatMulProblem& problem) {
 template <class Value, class Setter, class Descriptor, class Name>
 void set(const CublasLt& lt, Setter setter, const Descriptor& descriptor, Name name,
          std::type_identity_t<Value> value) {
-  lt.check(setter(descriptor.get(), name, &value, sizeof(value)), "set an attribute");
+  lt.check(setter(descriptor.get(), name, static_cast<const void*>(&value), sizeof(value)), "set an attribute");
 }
 
 void* pointer(std::uintptr_t address) { return reinterpret_cast<void*>(address); }

@@ -21,8 +21,8 @@ bool has_aligned_runs(const GpuMatrix& matrix, int along) {
 bool is_worth_staggering(const MatMulOperands& whole) {
   const GpuMatrix& out = whole.out;
   return is_half(whole.dtype) && out.sizes.size() == 2 && out.strides[0] % kAlignment != 0 &&
-         out.sizes[0] >= kFewestRows && out.sizes[1] >= kFewestColumns && whole.bias == 0 &&
-         out.address % 16 == 0 && has_aligned_runs(whole.a, 1) && has_aligned_runs(whole.b, 0);
+         out.sizes[0] >= kFewestRows && out.sizes[1] >= kFewestColumns && whole.bias == 0 && out.address % 16 == 0 &&
+         has_aligned_runs(whole.a, 1) && has_aligned_runs(whole.b, 0);
 }
 
 void stagger(const MatMulOperands& whole, const std::function<void(const MatMulOperands&)>& multiply) {

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <memory>
@@ -190,7 +191,8 @@ CpuStatus BuiltKernel::run(const std::vector<void*>& buffers, const Symbols& sym
   Symbols sizes = symbols;  // little-endian, so each also serves as its 32-bit form
   std::vector<void*> arguments;
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
-    arguments.push_back(parameters_[i].kind == Parameter::Kind::Size ? static_cast<void*>(&sizes[i]) : &pointers[i]);
+    arguments.push_back(parameters_[i].kind == Parameter::Kind::Size ? static_cast<void*>(&sizes[i])
+                                                                     : static_cast<void*>(&pointers[i]));
   }
   const FencedBytes scratch(emitted_.scratch_bytes.evaluate(symbols));
   const std::int64_t work = emitted_.work.evaluate(symbols);

@@ -59,8 +59,7 @@ bool is_approximate(Op op) { return (op >= Op::Rsqrt && op <= Op::Lgamma) || (op
 
 TEST(CpuOps, ExactOnesGiveTheSameBits) {
   for (const DType type : {DType::Bool, DType::Int32, DType::Int64, DType::Float32, DType::Float64}) {
-    expect_ops_as_interpreted(
-        type, [](Op op) { return !is_approximate(op); }, 0);
+    expect_ops_as_interpreted(type, [](Op op) { return !is_approximate(op); }, 0);
   }
 }
 

@@ -75,7 +75,7 @@ class RecordingCublasLt {
   template <class Handle, class Descriptor>
   static Lt::Status create(Handle* handle, Descriptor descriptor) {
     ++self->live_descriptors;
-    *handle = reinterpret_cast<Handle>(new Descriptor(descriptor));
+    *handle = reinterpret_cast<Handle>(new Descriptor(std::move(descriptor)));
     return Lt::kSuccess;
   }
 

@@ -64,9 +64,7 @@ TEST_F(ExecutorTest, BadInputsAreNamedWithWhatWasExpected) {
     host.release(value);
   }
   EXPECT_THAT([&] { host.run(executor, {empty({3}, {1})}); }, throws<InputError>("expected 2 inputs, but got 1"));
-  EXPECT_THAT(([&] {
-                host.run(executor, {empty({1}, {1}), empty({2}, {1})});
-              }),
+  EXPECT_THAT(([&] { host.run(executor, {empty({1}, {1}), empty({2}, {1})}); }),
               throws<InputError>("size 0 to be at least 2"));
 }
 
@@ -126,9 +124,8 @@ TEST_F(ExecutorTest, AHostCallDefinesSizesForLaterSteps) {
   b.call(0, {n + 1}, {b.tensor_binding(b.buffer({found})), Binding()});
   const Executor executor(b.finish({b.allocate({found + n})}));
   std::int64_t extra = 0;
-  host.callees = {[&](auto operands) {
-    return Values{empty({*get(operands[0]).integer + extra}, {1}), empty({}, {})};
-  }};
+  host.callees = {
+      [&](auto operands) { return Values{empty({*get(operands[0]).integer + extra}, {1}), empty({}, {})}; }};
   for (extra = 0; extra < 3; ++extra) {
     EXPECT_THAT(get(host.run(executor, {host.make_integer(4)})[0]).sizes, ElementsAre(9 + extra));
   }

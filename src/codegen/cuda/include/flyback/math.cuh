@@ -5,10 +5,10 @@
 
 namespace fb {
 
-#define FB_UNARY(name, function)                          \
+#define FB_UNARY(name, function)                         \
   FB_INLINE f32 name(f32 x) { return ::function##f(x); } \
   FB_INLINE f64 name(f64 x) { return ::function(x); }
-#define FB_BINARY(name, function)                                   \
+#define FB_BINARY(name, function)                                  \
   FB_INLINE f32 name(f32 x, f32 y) { return ::function##f(x, y); } \
   FB_INLINE f64 name(f64 x, f64 y) { return ::function(x, y); }
 
@@ -73,17 +73,17 @@ FB_INLINE f64 min(f64 x, f64 y) { return x != x || y != y ? x + y : ::fmin(x, y)
 FB_INLINE f64 max(f64 x, f64 y) { return x != x || y != y ? x + y : ::fmax(x, y); }
 
 // Integers compute as unsigned, where overflow wraps.
-#define FB_INTEGER(T, U)                                                                               \
-  FB_INLINE T add(T x, T y) { return T(U(x) + U(y)); }                                                 \
-  FB_INLINE T sub(T x, T y) { return T(U(x) - U(y)); }                                                 \
-  FB_INLINE T mul(T x, T y) { return T(U(x) * U(y)); }                                                 \
-  FB_INLINE T neg(T x) { return T(U(0) - U(x)); }                                                      \
-  FB_INLINE T abs(T x) { return x < 0 ? neg(x) : x; }                                                  \
-  FB_INLINE T div(T x, T y) { return y == -1 ? neg(x) : y == 0 ? T(-1) : x / y; }                      \
-  FB_INLINE T rem(T x, T y) { return y == -1 || y == 0 ? T(0) : x % y; }                               \
-  FB_INLINE T min(T x, T y) { return x < y ? x : y; }                                                  \
-  FB_INLINE T max(T x, T y) { return x < y ? y : x; }                                                  \
-  FB_INLINE T shl(T x, T count) { return U(count) < 8 * sizeof(T) ? T(U(x) << count) : T(0); }         \
+#define FB_INTEGER(T, U)                                                                                \
+  FB_INLINE T add(T x, T y) { return T(U(x) + U(y)); }                                                  \
+  FB_INLINE T sub(T x, T y) { return T(U(x) - U(y)); }                                                  \
+  FB_INLINE T mul(T x, T y) { return T(U(x) * U(y)); }                                                  \
+  FB_INLINE T neg(T x) { return T(U(0) - U(x)); }                                                       \
+  FB_INLINE T abs(T x) { return x < 0 ? neg(x) : x; }                                                   \
+  FB_INLINE T div(T x, T y) { return y == -1 ? neg(x) : y == 0 ? T(-1) : x / y; }                       \
+  FB_INLINE T rem(T x, T y) { return y == -1 || y == 0 ? T(0) : x % y; }                                \
+  FB_INLINE T min(T x, T y) { return x < y ? x : y; }                                                   \
+  FB_INLINE T max(T x, T y) { return x < y ? y : x; }                                                   \
+  FB_INLINE T shl(T x, T count) { return U(count) < 8 * sizeof(T) ? T(U(x) << count) : T(0); }          \
   FB_INLINE T shr(T x, T count) { return x >> (U(count) < 8 * sizeof(T) ? count : 8 * sizeof(T) - 1); } \
   FB_INLINE T bit_not(T x) { return ~x; }
 

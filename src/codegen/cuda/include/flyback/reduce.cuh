@@ -172,7 +172,8 @@ FB_INLINE void reduce_columns(A (&lanes)[kLanes], void* shared) {
   }
 }
 
-// The running total at this thread, in a row as for reduce_row. `carry` holds all before this stretch, and moves past it.
+// The running total at this thread, in a row as for reduce_row. `carry` holds all before this stretch, and moves past
+// it.
 template <int kThreads, class A, class T>
 FB_INLINE T scan_row(A& carry, T x, bool wanted, void* shared) {
   constexpr int kWidth = kThreads < 32 ? kThreads : 32;
