@@ -33,6 +33,7 @@ def _has_row_mask(node: Node) -> bool:
         isinstance(mask, torch.Tensor)
         and isinstance(result, torch.Tensor)
         and result.is_cuda
+        and not result.requires_grad  # the gradients would have other strides
         and result.dtype in (torch.float16, torch.bfloat16)
         and mask.dtype == torch.bool
         and mask.dim() > 0

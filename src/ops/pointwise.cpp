@@ -82,6 +82,8 @@ Value needs_flooring(Value remainder, Value divisor) { return ne(remainder, 0) &
 // A division whose result is made whole, so that every rounding on the way must be eager's.
 struct WholeDivision {
   explicit WholeDivision(const Site& s) : step_type(s.dtype()) {
+    require(!(s.on_gpu() && is_half(s.dtype())),
+            "eager's GPU kernel rounds half precision in its own way at each step");
     // A divisor that is one number is read once, and the steps then stay in the math type.
     const bool is_uniform = s.on_gpu() ? is_host_scalar(s, 1) : !s.is_tensor(1) || holds_one_element(s.meta(1).layout);
     if (is_uniform) step_type = math_type(step_type);

@@ -97,7 +97,9 @@ std::optional<std::string> DiskCache::load(std::string_view key) const {
   const fs::path path = entry_path(folder_, key);
   std::error_code error;
   if (fs::file_size(path, error) > limit_bytes_) return std::nullopt;
-  const std::string file = read_file(path).value_or("");
+  const std::optional<std::string> contents = read_file(path);
+  if (!contents) return std::nullopt;
+  const std::string& file = *contents;
   const std::size_t line_size = file.find('\n') + 1;
   const std::string_view line = std::string_view(file).substr(0, line_size);
   const std::string_view rest = std::string_view(file).substr(line_size);

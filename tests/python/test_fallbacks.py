@@ -194,13 +194,12 @@ def test_library_calls_are_not_refused(device):
     )
 
 
-@pytest.mark.parametrize("grad", [False, True])
-def test_a_mask_of_whole_rows_keeps_attention_whole(gpu, grad):
+def test_a_mask_of_whole_rows_keeps_attention_whole(gpu):
     def attend(query, key, value, rows):
         return F.scaled_dot_product_attention(query, key, value, attn_mask=rows.expand(-1, -1, -1, 48))
 
-    operands = [torch.randn(2, 4, 48, 64, device=gpu, dtype=torch.bfloat16, requires_grad=grad) for _ in range(3)]
+    operands = [torch.randn(2, 4, 48, 64, device=gpu, dtype=torch.bfloat16) for _ in range(3)]
     args = (*operands, torch.rand(2, 1, 48, 1, device=gpu) < 0.7)
-    check(attend, args, grad=grad)
+    check(attend, args)
     [call] = flyback.explain(attend, *args).library_calls
     assert "attention" in call.op

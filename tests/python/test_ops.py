@@ -174,7 +174,9 @@ ROUNDINGS = [
 def test_each_rounding_is_eagers(device, dtype):
     x, y = sample_pairs(dtype, device)
     special = [values.where(values != torch.finfo(dtype).max, 9) for values in special_pairs(dtype, device)]
-    check_ops(ROUNDINGS, (identical, 100 * x, y), (identical, *special))
+    divisions_fall_back = device == "cuda" and dtype.itemsize == 2
+    cases = [case for case in ROUNDINGS if not (divisions_fall_back and "//" in inspect.getsource(case))]
+    check_ops(cases, (identical, 100 * x, y), (identical, *special))
 
 
 def test_addcmul_does_not_overflow_midway(device):
@@ -216,6 +218,8 @@ def test_reductions(device, dtype):
     if not dtype.is_floating_point:
         check_ops(REDUCTIONS, (identical, x))
         return
+    if dtype == torch.float64:
+        x = x.float().double()  # Its own reference, so a sum that cancels must be exact in any order.
     special = x.round()  # Many ties.
     special[0, 0, 5] = special[0, 0, 20] = math.nan
     special[1, 1, 3], special[2, 2] = math.inf, -math.inf

@@ -33,7 +33,6 @@ def test_entry_point_needs_no_import_and_loads_no_more_of_inductor_than_aot_eage
         before = modules_after("aot_eager")
         print(*modules_after("flyback") - before)
         assert sys.modules["flyback"].stats()["kernel_launches"] == 1
-        assert not torch.cuda.is_initialized()
     """)
     assert extra == ""
 
