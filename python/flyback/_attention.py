@@ -29,7 +29,7 @@ def _has_row_mask(node: Node) -> bool:
     given = arguments.get("attn_mask")
     mask = given.meta.get("example_value") if isinstance(given, Node) else None
     result = node.meta.get("example_value")
-    return (
+    return bool(
         isinstance(mask, torch.Tensor)
         and isinstance(result, torch.Tensor)
         and result.is_cuda
