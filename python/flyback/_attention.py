@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from flyback import _torch
+
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
@@ -41,7 +43,7 @@ def _has_row_mask(node: Node) -> bool:
         and statically_known_true(mask.size(-1) > 0)
         and arguments.get("dropout_p", 0) == 0
         and arguments.get("is_causal", False) is False
-        and result.is_contiguous()
+        and _torch.is_known_contiguous(result)
     )
 
 

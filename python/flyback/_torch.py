@@ -17,7 +17,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
 from torch._guards import TracingContext, detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload
-from torch._prims_common import suggest_memory_format
+from torch._prims_common import is_contiguous_or_false, suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 
@@ -99,6 +99,11 @@ def storage_key(tensor: torch.Tensor) -> int:
 def memory_holds_values(tensor: torch.Tensor) -> bool:
     """False where PyTorch has put off a conjugation or negation, or keeps no memory for a tensor of zeros."""
     return not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
+
+
+def is_known_contiguous(tensor: torch.Tensor) -> bool:
+    """Raises no error where sizes depend on data."""
+    return is_contiguous_or_false(tensor)
 
 
 def real_constant(name: str, tensor: torch.Tensor) -> torch.Tensor:

@@ -85,7 +85,7 @@ Value vector_norm(const Site& s) {
 Value scan(Reduction reduction, Value x, int dim) {
   constexpr std::int64_t kPiece = 4096;
   constexpr std::int64_t kFewRows = 64;
-  const Expr length = x.size(dim);
+  const Expr& length = x.size(dim);
   if (x.node().device != Device::Cuda || reduction != Reduction::Sum || length.hint() < 8 * kPiece ||
       product(x.sizes()).hint() >= kFewRows * length.hint()) {
     return x.with(x.builder().scan(reduction, x.id(), dim));

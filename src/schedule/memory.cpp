@@ -65,7 +65,7 @@ class MemoryPlanner {
   [[nodiscard]] bool can_give(int buffer) const {
     const ProgramBuffer& giver = about(buffer);
     const bool is_ours =
-        giver.source == Source::Allocated || (giver.source == Source::LibraryResult && giver.may_alias.empty());
+        giver.source == Source::Allocated || (giver.source == Source::FreshResult && giver.may_alias.empty());
     return is_ours && !giver.escapes && lives_[buffer].heir < 0 && giver.dtype != DType::Other &&
            is_dense(giver.layout);
   }

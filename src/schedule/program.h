@@ -13,7 +13,12 @@
 namespace flyback {
 
 struct ProgramBuffer : Buffer {
-  enum class Source : std::uint8_t { Allocated, Input, LibraryResult, FallbackResult };
+  enum class Source : std::uint8_t {
+    Allocated,
+    Input,
+    FreshResult,   // of a host call that keeps no hold on it, so the plan may write over it
+    SharedResult,  // of any other: a custom op may hand out a tensor that it keeps
+  };
   Source source = Source::Allocated;
   bool escapes = false;        // an output or a fallback's operand: others may hold on to it
   std::vector<int> may_alias;  // the operands, and the inputs behind them, whose memory a fallback's result may share

@@ -1,6 +1,7 @@
 #include "schedule/stages.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "schedule/axes.h"
@@ -21,6 +22,13 @@ std::vector<Expr> strides_after_reads(const Kernel& kernel, const Shape& space, 
   for (int dim = 0; dim < std::ssize(space); ++dim) (space[dim] == 1 ? order : dim_of_axis).push_back(dim);
   for (const int axis : axis_order(kernel)) order.push_back(dim_of_axis[axis]);
   return dense_strides(sizes, order);
+}
+
+bool draws_a_new_tensor(std::string_view op) {
+  constexpr std::array<std::string_view, 6> kOps{"aten.native_dropout.default", "aten.bernoulli.p",
+                                                 "aten.rand.default",           "aten.rand_like.default",
+                                                 "aten.randn.default",          "aten.randn_like.default"};
+  return std::ranges::count(kOps, op) > 0;
 }
 
 class Stager {
@@ -183,13 +191,13 @@ class Stager {
     Task task{{}, {node.origin}, std::nullopt, {}};
     std::visit([&](const auto& call) { task.work = call; }, *node.call);
     const auto* host = std::get_if<HostCall>(&task.work);
-    const Source source = host == nullptr    ? Source::Allocated
-                          : host->is_library ? Source::LibraryResult
-                                             : Source::FallbackResult;
+    const bool is_fallback = host != nullptr && !host->is_library;
+    Source source = host == nullptr ? Source::Allocated : Source::FreshResult;
+    if (is_fallback && !draws_a_new_tensor(host->op)) source = Source::SharedResult;
     for_each_buffer(task, [&](int& buffer, bool is_result) {
       if (is_result) add_result(buffer, source);
       buffer = buffer_of(buffer);
-      if (!is_result && source == Source::FallbackResult) escape(buffer);
+      if (!is_result && is_fallback) escape(buffer);
     });
     program_.tasks.push_back(std::move(task));
   }

@@ -106,3 +106,16 @@ def test_input_sized_by_symbols_that_no_input_gives(device, grow, lengths):
         with counting() as counts:
             torch.testing.assert_close(compiled([x]), [x.repeat(3).sin(), x[1:] * 2])
         assert counts.fallback_calls == 0
+
+
+def test_a_size_that_outgrows_32_bits(gpu):
+    if torch.cuda.mem_get_info()[0] < 12 << 30:
+        pytest.skip("needs 12 GiB on the GPU")
+    compiled = torch.compile(lambda x: (x + 1, x.amax(1), x.view(-1).argmax()), backend="flyback", dynamic=True)
+    for rows in (48, 2**21 + 48):
+        x = torch.zeros(rows, 1024, dtype=torch.int8, device=gpu)
+        x[-1, -3] = 7
+        plus_one, greatest, place = compiled(x)
+        assert torch.equal(plus_one, x + 1)
+        assert torch.equal(greatest, x.amax(1))
+        assert place == rows * 1024 - 3

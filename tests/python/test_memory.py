@@ -1,13 +1,16 @@
 """Input mutation, aliasing, strides and the lifetime of tensors."""
 
 import gc
+import re
 import weakref
 
+import pytest
 import torch
 import torch.nn.functional as F
 from contract import check
 from torch.fx.experimental.proxy_tensor import make_fx
 
+import flyback
 from flyback import _core
 from flyback._compile import compile_graph
 from flyback._options import Options
@@ -113,3 +116,15 @@ def test_compiled_graph_is_boxed_and_keeps_nothing_alive(device):
     assert [(type(value), value) for value in constants] == [(type(None), None), (int, 3), (float, 2.5), (bool, True)]
     assert inputs == []
     assert [reference() for reference in watched] == [None] * 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_dropout_draws_as_eager_does_and_its_buffer_is_reused(device, dtype):
+    def residual(x, y):
+        return F.dropout(x, 0.25) + y
+
+    x = torch.randn(40, 56, device=device, dtype=dtype)
+    check(residual, (x, x.flip(0)), (x.t(), x.t().flip(0)), kernels=1, fallbacks=1)
+    [kernel] = flyback.explain(residual, x, x.flip(0)).kernels
+    # Its result takes the place of what was drawn, so it has no buffer of its own.
+    assert len(set(re.findall(r"\b[bp]\d\b", kernel.source))) == (3 if device == "cpu" else 2)
