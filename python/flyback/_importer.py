@@ -106,6 +106,8 @@ class _Importer:
                 raise InputError("flyback needs a graph whose outputs are a flat list")
             is_plain = output is None or isinstance(output, (ValueRef, Expr))
             self._graph.add_output(output if is_plain else self._add_constant(output, OPAQUE))
+        for position, base in node.meta.get(_torch.VIEWS_OF_INPUTS, {}).items():
+            self._graph.mark_view_of_input(position, base)
 
     def _visit_call(self, node: Node) -> None:
         if node.target is operator.getitem:

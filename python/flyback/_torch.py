@@ -27,6 +27,9 @@ __all__ = ["HigherOrderOperator", "OpOverload", "get_decompositions", "suggest_m
 
 Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 
+# A key of the output node's metadata: see AtenGraph::views_of_inputs.
+VIEWS_OF_INPUTS = "flyback_views_of_inputs"
+
 
 def through_aot_autograd(
     gm: GraphModule, example_inputs: Sequence[Any], compiler: Compiler, decompositions: dict[Any, Any]
@@ -34,14 +37,19 @@ def through_aot_autograd(
     """Turn Dynamo's graph into functional ATen graphs, and hand each to `compiler`."""
     direct: list[CompiledGraph] = []
 
+    def compile_forward(aten: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        aten.graph.output_node().meta[VIEWS_OF_INPUTS] = _views_of_inputs(aten)
+        return compiler(aten, inputs)
+
     def compile_for_inference(aten: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        compiled = compiler(aten, inputs)
+        compiled = compile_forward(aten, inputs)
         if isinstance(compiled, CompiledGraph) and _wrappers_would_idle(aten, example_inputs):
             direct.append(compiled)
         return compiled
 
     wrapped = aot_autograd(
-        fw_compiler=compiler,
+        fw_compiler=compile_forward,
+        bw_compiler=compiler,
         inference_compiler=compile_for_inference,
         decompositions=decompositions,
         partition_fn=_min_cut_partition,
@@ -50,9 +58,29 @@ def through_aot_autograd(
     return direct[0].call_unboxed if direct else wrapped
 
 
+def _forward_metadata() -> Any:
+    return getattr(TracingContext.try_get(), "fw_metadata", None)
+
+
+def _views_of_inputs(aten: GraphModule) -> dict[int, int]:
+    """By position in a forward graph, the outputs that AOTAutograd will remake as views of an input, and that input."""
+    meta = _forward_metadata()
+    if meta is None or not meta.num_outputs_aliased_to_inputs:
+        return {}
+    described = [node.meta.get("desc") for node in aten.graph.find_nodes(op="placeholder")]
+    if any(type(desc).__name__.startswith("Subclass") for desc in described):  # the positions below would be off
+        return {}
+    tokens = len(meta.tokens)
+    return {
+        tokens + meta.num_mutated_inp_runtime_indices + index: tokens + output.base_idx
+        for index, output in enumerate(meta.output_info)
+        if output.output_type.name in ("alias_of_input", "is_input")
+    }
+
+
 def _wrappers_would_idle(aten: GraphModule, inputs: Sequence[Any]) -> bool:
     """Whether AOTAutograd's per-call Python, which costs more than a small plan does, would only pass values along."""
-    meta = getattr(TracingContext.try_get(), "fw_metadata", None)
+    meta = _forward_metadata()
     if meta is None:
         return False
     tensors = [value for value in inputs if isinstance(value, torch.Tensor)]

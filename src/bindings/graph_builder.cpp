@@ -140,6 +140,8 @@ void bind_graph_builder(nb::module_& module) {
       .def("add_none", [](AtenGraph& graph) { return add_value(graph, AtenValue::Kind::None); })
       .def("add_input", [](AtenGraph& graph, ValueRef input) { graph.inputs.push_back(input.value); })
       .def("add_node", add_node)
+      .def("mark_view_of_input",
+           [](AtenGraph& graph, std::size_t output, std::size_t input) { graph.views_of_inputs[output] = input; })
       .def(
           "add_output", [](AtenGraph& graph, nb::handle output) { graph.outputs.push_back(argument_of(output)); },
           "output"_a.none());

@@ -213,6 +213,13 @@ HostValue TorchHost::view(HostValue base, Dims sizes, Dims strides, std::int64_t
   return tag(tensor, ValueKind::Tensor);
 }
 
+HostValue TorchHost::tracked_view(HostValue base, Dims sizes, Dims strides, std::int64_t offset) {
+  use_plain_ops();
+  const nb::object tensor = to_python(base);
+  const nb::object start = tensor.attr("storage_offset")() + nb::int_(offset);
+  return to_host_value(tensor.attr("as_strided")(to_list(sizes), to_list(strides), start));
+}
+
 HostValue TorchHost::copy(HostValue tensor, Dims strides) {
   use_plain_ops();
   const nb::object source = to_python(tensor);

@@ -39,6 +39,7 @@ class TorchHost final : public Host {
   Allocation allocate(DType dtype, Device device, Dims sizes, Dims strides) override;
   Allocation allocate_bytes(Device device, std::int64_t bytes) override;
   HostValue view(HostValue base, Dims sizes, Dims strides, std::int64_t offset) override;
+  HostValue tracked_view(HostValue base, Dims sizes, Dims strides, std::int64_t offset) override;
   HostValue copy(HostValue tensor, Dims strides) override;
   HostValue make_integer(std::int64_t value) override;
   HostValue share(HostValue value) override;

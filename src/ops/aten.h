@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <variant>
 #include <vector>
@@ -57,6 +58,9 @@ struct AtenGraph {
   std::vector<int> inputs;  // values: the placeholders, then the graph's tensor constants
   std::vector<AtenNode> nodes;
   std::vector<Argument> outputs;  // None, integers, Exprs and ValueRefs
+  // By position, the outputs that eager gives as views of an input, and that input. Where the graph changes the input,
+  // they are traced as views of its new value. PyTorch takes only their layout, offset included, and makes them anew.
+  std::map<std::size_t, std::size_t> views_of_inputs;
 
   // PyTorch's settings when the graph was traced.
   bool allow_tf32 = false;

@@ -84,7 +84,7 @@ class Driver {
         lower_node(position);
       }
     }
-    for (const Argument& output : aten_.outputs) graph.outputs.push_back(lower_output(output));
+    for (std::size_t k = 0; k < aten_.outputs.size(); ++k) graph.outputs.push_back(lower_output(k));
     tensors_.add_updates();
     graph.nodes = std::move(builder_).finish();
     return std::move(lowered_);
@@ -166,8 +166,12 @@ class Driver {
     }
   }
 
-  Operand lower_output(const Argument& output) {
+  Operand lower_output(std::size_t position) {
+    const Argument& output = aten_.outputs[position];
     if (const auto* ref = std::get_if<ValueRef>(&output.value)) {
+      if (const auto base = aten_.views_of_inputs.find(position); base != aten_.views_of_inputs.end()) {
+        if (auto view = tensors_.as_view_of(ref->value, aten_.inputs.at(base->second))) return *std::move(view);
+      }
       builder_.set_origin(-1);
       return tensors_.output(ref->value);
     }

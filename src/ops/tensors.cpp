@@ -198,6 +198,19 @@ Operand Tensors::output(int value) {
   return home >= 0 ? within(value, home) : expose(value);
 }
 
+std::optional<TensorRef> Tensors::as_view_of(int value, int input) const {
+  const AtenValue& view = (*this)[value];
+  const AtenValue& base = (*this)[input];
+  if (view.kind != AtenValue::Kind::Tensor || base.kind != AtenValue::Kind::Tensor || is_borrowed(root_of(value)) ||
+      view.dtype != base.dtype || view.device != base.device || base.dtype == DType::Other ||
+      base.device == Device::Other) {
+    return std::nullopt;
+  }
+  TensorRef ref = within(value, states_[input].home);
+  if (!is_known(ref.layout)) return std::nullopt;
+  return ref;
+}
+
 void Tensors::require_sole_owner(int root) const {
   const AtenValue& meta = (*this)[root];
   const auto sharers = inputs_by_storage_.find(meta.storage);

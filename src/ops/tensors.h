@@ -79,6 +79,8 @@ class Tensors {
   // With PyTorch's strides, in a buffer that only its root's views share.
   TensorRef expose(int value);
   Operand output(int value);
+  // `value` as a view of `input`, whose new value its root is; nothing if it is one already, or cannot be one.
+  [[nodiscard]] std::optional<TensorRef> as_view_of(int value, int input) const;
 
   // For aten.copy_: `target` is an input or a view of one.
   void overwrite(int target, NodeId contents);

@@ -10,8 +10,10 @@
 #include "runtime/cpu/launch.h"
 #include "runtime/cuda/matmul.h"
 #include "runtime/cuda/staggered_matmul.h"
+#include "runtime/overlap.h"
 #include "runtime/prepared_plan.h"
 #include "support/error.h"
+#include "support/log.h"
 
 namespace flyback {
 namespace {
@@ -51,6 +53,8 @@ struct Executor::Frame {
   std::vector<std::uint64_t> words;    // a launch's arguments
   std::vector<void*> arguments;        // the address of each word
   MatMulCache matmuls;
+  OverlapFinder overlaps;
+  bool has_warned = false;
 };
 
 class Executor::Run {
@@ -71,6 +75,7 @@ class Executor::Run {
     }
     FLYBACK_ASSERT(outputs.size() == program_.outputs.size(), "the plan has ", program_.outputs.size(), " outputs");
     program_.inputs->read(host_, inputs, frame_->readings, frame_->sizes);
+    if (program_.writes_inputs) separate_inputs();
     if (!guards_hold()) {
       if (observed != nullptr) *observed = observe();
       return false;
@@ -97,12 +102,20 @@ class Executor::Run {
 
   // Values that enter the plan.
 
+  void separate_inputs() {
+    const auto overlapping = frame_->overlaps.find(program_.inputs->entries(), frame_->readings);
+    for (const std::size_t input : overlapping) frame_->readings[input].needs_copy = true;
+    if (overlapping.empty() || std::exchange(frame_->has_warned, true)) return;
+    warn(concat("input ", overlapping.front(),
+                " may share memory with one that the graph writes, which it did not when "
+                "the graph was traced. The graph reads its values from before the call."));
+  }
+
   [[nodiscard]] bool guards_hold() const {
     const std::span<const Intake::Entry> entries = program_.inputs->entries();
     for (std::size_t index = 0; index < entries.size(); ++index) {
       const Reading& reading = frame_->readings[index];
-      if (entries[index].demands.aligned && !reading.has_other_strides && !is_aligned(reading.tensor.data))
-        return false;
+      if (entries[index].demands.aligned && !reading.needs_copy && !is_aligned(reading.tensor.data)) return false;
     }
     return std::ranges::all_of(program_.size_guards,
                                [this](const SizeGuard& guard) { return guard.assumed.hold_for(size(guard.value)); });
@@ -126,7 +139,7 @@ class Executor::Run {
       } else if (entry.kind == Binding::Kind::Tensor) {
         HeldBuffer& buffer = frame_->buffers[entry.buffer];
         buffer = {std::exchange(values[index], nullptr), reading.tensor.data};
-        if (reading.has_other_strides || (entry.demands.aligned && !is_aligned(buffer.data))) {
+        if (reading.needs_copy || (entry.demands.aligned && !is_aligned(buffer.data))) {
           replace_with_copy(buffer, reading.tensor, strides(entry.layout));
         }
       } else {
@@ -304,6 +317,12 @@ class Executor::Run {
   void make_outputs(std::span<HostValue> outputs) {
     for (std::size_t index = 0; index < outputs.size(); ++index) {
       const ReadyOutput& output = program_.outputs[index];
+      if (output.shared_base) {
+        const LayoutSlots& layout = std::get<TensorSlots>(output.operand).layout;
+        outputs[index] =
+            host_.tracked_view(borrow(*output.shared_base), sizes(layout), strides(layout), size(layout.offset));
+        continue;
+      }
       HostValue value = output.same_as ? outputs[*output.same_as] : borrow(output.operand);
       if (value != nullptr) outputs[index] = host_.share(value);
       release_temporaries();

@@ -49,6 +49,10 @@ class Host {
   virtual Allocation allocate_bytes(Device device, std::int64_t bytes) = 0;
   // `offset` counts elements from the first of `base`.
   virtual HostValue view(HostValue base, Dims sizes, Dims strides, std::int64_t offset) = 0;
+  // The same, but the host knows that a write to either changes the other, as its autograd must. It may cost more.
+  virtual HostValue tracked_view(HostValue base, Dims sizes, Dims strides, std::int64_t offset) {
+    return view(base, sizes, strides, offset);
+  }
   // A new tensor with the same elements at `strides`.
   virtual HostValue copy(HostValue tensor, Dims strides) = 0;
   virtual HostValue make_integer(std::int64_t value) = 0;

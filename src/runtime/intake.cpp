@@ -98,7 +98,7 @@ Facts Intake::facts(std::span<const Reading> readings, const SizeValues& sizes) 
   for (const SymbolSource& source : sources_) facts.symbols[source.symbol] = Assumptions::of(sizes[source.symbol]);
   for (std::size_t index = 0; index < entries_.size(); ++index) {
     const Reading& reading = readings[index];
-    facts.aligned_inputs.push_back(entries_[index].kind != Binding::Kind::Tensor || reading.has_other_strides ||
+    facts.aligned_inputs.push_back(entries_[index].kind != Binding::Kind::Tensor || reading.needs_copy ||
                                    is_aligned(reading.tensor.data));
   }
   return facts;
@@ -114,7 +114,9 @@ void Intake::read_value(Host& host, std::size_t index, HostValue value, Reading&
     }
     // Some of PyTorch's ops, attention among them, keep a scalar on another device than they say when traced.
     const bool device_matters = entry.demands.accessed || entry.layout.rank > 0;
-    if (tensor.dtype != entry.dtype || (device_matters && tensor.device != entry.device) ||
+    // A tensor of a plain type is traced as Other if PyTorch has put off negating it.
+    const bool dtype_matters = entry.dtype != DType::Other;
+    if ((dtype_matters && tensor.dtype != entry.dtype) || (device_matters && tensor.device != entry.device) ||
         tensor.sizes.size() != entry.layout.rank) {
       reject(index, expected_tensor(index), describe(tensor));
     }
@@ -159,8 +161,8 @@ void Intake::check_tensor(std::size_t index, Reading& reading, const SizeValues&
   if (is_addressed && tensor.data == nullptr) {
     reject(index, "a tensor with memory", describe(tensor) + " with none: it is a stand-in, or its storage was freed");
   }
-  reading.has_other_strides = is_addressed && strides_differ;
-  if (reading.has_other_strides && call_ == nullptr) check_copy_is_faithful(index, tensor, expected_strides);
+  reading.needs_copy = is_addressed && strides_differ;
+  if (reading.needs_copy && call_ == nullptr) check_copy_is_faithful(index, tensor, expected_strides);
 }
 
 void Intake::check_copy_is_faithful(std::size_t index, const TensorInfo& tensor, Dims strides) const {

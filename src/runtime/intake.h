@@ -16,14 +16,15 @@ namespace flyback {
 struct BufferDemands {
   bool accessed = false;  // by a kernel or a matrix product, not just handed on
   bool aligned = false;
-  bool written = false;
+  bool written = false;  // perhaps by a host call
+  bool written_by_kernel = false;
 };
 
 // What one value was found to be.
 struct Reading {
   TensorInfo tensor;
   std::int64_t integer = 0;
-  bool has_other_strides = false;
+  bool needs_copy = false;  // it has other strides, or shares memory with an input that is written
 };
 
 class Intake {

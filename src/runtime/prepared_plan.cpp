@@ -38,6 +38,7 @@ std::vector<BufferDemands> find_accesses(const Plan& plan) {
         BufferDemands& demanded = demands.at(launch->arguments[index].buffer);
         demanded.accessed = true;
         demanded.written |= parameters[index].written;
+        demanded.written_by_kernel |= parameters[index].written;
       }
     } else if (const auto* matmul = std::get_if<MatMul>(&step)) {
       for (const TensorRef* tensor : tensors_of(*matmul)) demands.at(tensor->buffer).accessed = true;
@@ -93,6 +94,8 @@ class Preparer {
       if (guard.buffer >= 0 && guard.assumed.multiple_of_16) demands_.at(guard.buffer).aligned = true;
     }
     program_.inputs.emplace(intake(nullptr));
+    program_.writes_inputs = std::ranges::any_of(
+        program_.inputs->entries(), [](const Intake::Entry& input) { return input.demands.written_by_kernel; });
     for (const Guard& guard : guards) {
       if (guard.buffer < 0) program_.size_guards.push_back({slot(guard.value), guard.assumed});
     }
@@ -186,7 +189,7 @@ class Preparer {
     std::vector<std::vector<std::size_t>> outputs_in(plan_.buffers.size());
     for (std::size_t index = 0; index < plan_.outputs.size(); ++index) {
       const Operand& operand = plan_.outputs[index];
-      ReadyOutput output{ready(operand), std::nullopt};
+      ReadyOutput output{ready(operand), std::nullopt, std::nullopt};
       if (const auto* tensor = std::get_if<TensorRef>(&operand)) {
         std::vector<std::size_t>& earlier = outputs_in[tensor->buffer];
         const auto same = std::ranges::find_if(earlier, [&](std::size_t at) { return plan_.outputs[at] == operand; });
@@ -194,6 +197,17 @@ class Preparer {
         earlier.push_back(index);
       }
       program_.outputs.push_back(output);
+    }
+    for (const Binding& input : plan_.inputs) {
+      if (input.buffer >= 0) outputs_in[input.buffer].clear();  // PyTorch makes the views of an input anew
+    }
+    for (std::size_t buffer = 0; buffer < outputs_in.size(); ++buffer) {
+      if (outputs_in[buffer].size() < 2) continue;
+      const TensorSlots whole = slots({static_cast<int>(buffer), plan_.buffers[buffer].layout});
+      for (const std::size_t index : outputs_in[buffer]) {
+        ReadyOutput& output = program_.outputs[index];
+        if (!output.same_as && !std::get<TensorSlots>(output.operand).is_whole) output.shared_base = whole;
+      }
     }
   }
 

@@ -102,7 +102,8 @@ struct SizeGuard {
 
 struct ReadyOutput {
   ReadyOperand operand;
-  std::optional<std::size_t> same_as;  // an earlier output that is the same object
+  std::optional<std::size_t> same_as;      // an earlier output that is the same object
+  std::optional<TensorSlots> shared_base;  // for a view of memory that another output has too
 };
 
 struct PreparedPlan {
@@ -118,6 +119,7 @@ struct PreparedPlan {
   std::vector<ReadyOutput> outputs;
   std::vector<int> unreleased;  // the buffers that are still held after the last step
 
+  bool writes_inputs = false;
   bool gpu_work_is_long = false;
   std::size_t gpu_matmuls = 0;
   std::size_t most_arguments = 0;

@@ -128,3 +128,62 @@ def test_dropout_draws_as_eager_does_and_its_buffer_is_reused(device, dtype):
     [kernel] = flyback.explain(residual, x, x.flip(0)).kernels
     # Its result takes the place of what was drawn, so it has no buffer of its own.
     assert len(set(re.findall(r"\b[bp]\d\b", kernel.source))) == (3 if device == "cpu" else 2)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("grad", [False, True])
+def test_views_of_a_written_input_keep_its_offset(device, dynamic, grad):
+    def fn(scale, x):
+        x[1:3] = 2
+        x.mul_(3)
+        return scale * x, x.view(-1), x.chunk(2)[1], x.t()
+
+    def arguments(rows):
+        base = torch.arange(100.0, device=device, requires_grad=grad) + 0
+        return torch.ones((), device=device), base[3 : 3 + 4 * rows].view(rows, 4)
+
+    compiled = torch.compile(fn, backend="flyback", fullgraph=True, dynamic=dynamic)
+    for rows in (6, 8):
+        ours, theirs = arguments(rows), arguments(rows)
+        got, expected = compiled(*ours), fn(*theirs)
+        torch.testing.assert_close((got, ours), (expected, theirs), rtol=0, atol=0)
+        assert [view.storage_offset() for view in got] == [view.storage_offset() for view in expected]
+
+
+def test_inputs_that_overlap_only_on_a_later_call(device):
+    def mirror(out, x):
+        out.copy_(x.flip(0) + 1)
+
+    compiled = torch.compile(mirror, backend="flyback", fullgraph=True)
+    compiled(torch.rand(64, device=device), torch.rand(64, device=device))
+    shared = torch.arange(64.0, device=device)
+    with pytest.warns(match="may share memory"):
+        compiled(shared, shared[:])
+    assert shared.tolist() == list(range(64, 0, -1))
+
+
+def test_written_inputs_that_overlap_only_on_a_later_call_are_refused(device):
+    compiled = torch.compile(lambda a, b: (a.add_(1).sum(), b.mul_(2).sum()), backend="flyback", fullgraph=True)
+    compiled(torch.ones(8, device=device), torch.ones(8, device=device))
+    shared = torch.ones(12, device=device)
+    with pytest.raises(flyback.InputError, match="share memory"):
+        compiled(shared[:8], shared[4:])
+    assert shared.tolist() == [1] * 12
+
+
+def test_autograd_sees_a_write_through_an_aliased_output(device):
+    def whole_and_row(x):
+        y = x * 2
+        return y, y[1]
+
+    whole, row = torch.compile(whole_and_row, backend="flyback")(torch.ones(3, 4, device=device))
+    loss = (row * torch.ones(4, device=device, requires_grad=True)).sum()
+    whole.zero_()
+    with pytest.raises(RuntimeError, match="modified"):
+        loss.backward()
+
+
+def test_lazily_negated_tensors(device):
+    z = torch.randn(5, dtype=torch.cfloat, device=device)
+    torch.testing.assert_close(torch.compile(lambda z: z.conj().imag * 2 + 1, backend="flyback")(z), 1 - 2 * z.imag)
+    torch.testing.assert_close(torch.compile(lambda x: x * 2 + 1, backend="flyback")(z.conj().imag), 1 - 2 * z.imag)
