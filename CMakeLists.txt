@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(flyback LANGUAGES CXX)
 
-option(FLYBACK_PYTHON "Build the Python module, flyback._core" ${SKBUILD})
+option(FLYBACK_PYTHON "Build the Python module, flyback._core" OFF)
 option(FLYBACK_TESTS "Build the C++ tests" OFF)
 option(FLYBACK_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
