@@ -2,13 +2,12 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include <cstdlib>
 #include <sstream>
 
 #include "compile.h"
 #include "fakes/recording_driver.h"
 #include "fakes/test_host.h"
-#include "toolchain/nvrtc_api.h"
+#include "needs_nvrtc.h"
 
 namespace flyback {
 namespace {
@@ -29,18 +28,8 @@ std::vector<int> declared_bytes(const std::string& source, const std::string& na
 }
 
 // The graph is the negation of a contiguous matrix whose sizes are both symbols.
-class GpuPlans : public testing::Test {
+class GpuPlans : public NeedsNvrtc {
  protected:
-  void SetUp() override {
-    try {
-      nvrtc_api();
-    } catch (const ToolchainError& error) {
-      const char* folders = std::getenv("FLYBACK_TEST_LIBRARY_PATH");
-      if (folders != nullptr && *folders != '\0') throw;
-      GTEST_SKIP() << error.what();
-    }
-  }
-
   void trace(std::int64_t rows, std::int64_t columns) {
     const Shape sizes{Expr::symbol(0, {.low = 0}, rows), Expr::symbol(1, {.low = 0}, columns)};
     aten_.symbol_count = 2;

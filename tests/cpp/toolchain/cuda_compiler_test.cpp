@@ -2,10 +2,10 @@
 #include <gtest/gtest.h>
 
 #include <array>
-#include <cstdlib>
 #include <string>
 #include <vector>
 
+#include "needs_nvrtc.h"
 #include "scoped_variable.h"
 #include "support/error.h"
 #include "toolchain/build.h"
@@ -29,18 +29,7 @@ BuildRequest kernel(const std::string& body, const std::string& preamble = "") {
           .headers = {}};
 }
 
-class Nvrtc : public testing::Test {
- protected:
-  void SetUp() override {
-    try {
-      nvrtc_api();
-    } catch (const ToolchainError& error) {
-      const char* folders = std::getenv("FLYBACK_TEST_LIBRARY_PATH");
-      if (folders != nullptr && *folders != '\0') throw;
-      GTEST_SKIP() << error.what();
-    }
-  }
-};
+class Nvrtc : public NeedsNvrtc {};
 
 TEST_F(Nvrtc, BuildsAndCachesACubinForEachGpuWithNoHostCompiler) {
   const ScopedVariable compiler("CXX", "no-such-compiler");
