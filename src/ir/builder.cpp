@@ -80,8 +80,6 @@ std::optional<Layout> linear_layout(const Expr& place, const Shape& sizes) {
 
 }  // namespace
 
-bool is_empty(const Shape& sizes) { return std::ranges::find(sizes, Expr(0)) != sizes.end(); }
-
 std::vector<Node> GraphBuilder::finish() && {
   return {std::make_move_iterator(nodes_.begin()), std::make_move_iterator(nodes_.end())};
 }

@@ -11,9 +11,6 @@
 
 namespace flyback {
 
-// Whether a shape provably has no elements.
-bool is_empty(const Shape& sizes);
-
 class GraphBuilder {
  public:
   // The reference stays valid as nodes are added.

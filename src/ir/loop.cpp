@@ -6,6 +6,8 @@ namespace flyback {
 
 bool Kernel::has_reduced_axes() const { return std::ranges::any_of(axes, &Axis::reduced); }
 
+bool Kernel::has_scan() const { return std::ranges::find(body, InstrKind::Scan, &Instr::kind) != body.end(); }
+
 Expr Kernel::points(bool reduced) const {
   Expr count = 1;
   for (const Axis& axis : axes) {

@@ -72,6 +72,7 @@ struct Kernel {
 
   [[nodiscard]] Expr axis(int id) const { return Expr::axis(id, axes[static_cast<std::size_t>(id)].extent); }
   [[nodiscard]] bool has_reduced_axes() const;
+  [[nodiscard]] bool has_scan() const;
   [[nodiscard]] Expr points(bool reduced) const;  // the product of the reduced, or of the other, extents
 };
 

@@ -7,6 +7,8 @@
 
 namespace flyback {
 
+bool is_empty(const Shape& sizes) { return std::ranges::find(sizes, Expr(0)) != sizes.end(); }
+
 std::vector<Expr> coordinates(const Shape& sizes) {
   std::vector<Expr> at;
   at.reserve(sizes.size());

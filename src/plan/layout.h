@@ -20,6 +20,9 @@ struct Layout {
   friend bool operator==(const Layout&, const Layout&) = default;
 };
 
+// Whether a shape provably has no elements.
+bool is_empty(const Shape& sizes);
+
 // The coordinates i0, i1, ... that range over a shape.
 std::vector<Expr> coordinates(const Shape& sizes);
 

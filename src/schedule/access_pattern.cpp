@@ -85,7 +85,7 @@ AccessPattern access_pattern(const Kernel& kernel) {
   if (last_plain < 0) return {last_reduced};
   const std::vector<Access> accesses = accesses_of(kernel);
   if (last_reduced < 0) return {last_plain, find_transposed_axis(kernel, accesses, last_plain)};
-  const bool scans = std::ranges::any_of(kernel.body, [](const Instr& i) { return i.kind == InstrKind::Scan; });
+  const bool scans = kernel.has_scan();
   const bool by_columns = !scans && contiguous_bytes(accesses, last_plain) > contiguous_bytes(accesses, last_reduced);
   return {by_columns ? last_plain : last_reduced};
 }

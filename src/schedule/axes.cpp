@@ -19,7 +19,7 @@ struct Split {
 // In div(c * i + ..., d) or its remainder, i wants an inner part of d / c.
 std::optional<Split> find_split(const Kernel& kernel) {
   std::optional<Split> split;
-  const bool scans = std::ranges::count(kernel.body, InstrKind::Scan, &Instr::kind) > 0;  // along one axis only
+  const bool scans = kernel.has_scan();  // along one axis only
   const auto consider = [&](const Atom& atom) {
     if (split || atom.is_size || (atom.kind != AtomKind::FloorDiv && atom.kind != AtomKind::Mod)) return;
     if (!atom.right.is_size() || atom.right.range().low < 0) return;

@@ -183,7 +183,7 @@ class Scheduler {
   // No vector may be wider than a register: g++ would take it apart into scalars.
   void choose_lanes() {
     const int axis = schedule_.vector_axis;
-    const bool scans = std::ranges::any_of(kernel_.body, [](const Instr& i) { return i.kind == InstrKind::Scan; });
+    const bool scans = kernel_.has_scan();
     if (axis >= 0 && !scans && extent(axis).range().high > 1) schedule_.lanes = schedule_.vector_bytes / 4;
     lanes_.emplace(kernel_, axis, schedule_.lanes);
     if (schedule_.lanes == 1 || needs_wide_indices()) schedule_.index_type = DType::Int64;

@@ -71,8 +71,7 @@ struct LaneChoice {
 
 LaneChoice choose_lanes(const Kernel& kernel, const Specialisation& parameters, int axis) {
   LaneChoice best;
-  const bool one_by_one = axis < 0 || std::ranges::any_of(kernel.writes, &Write::accumulates) ||
-                          std::ranges::count(kernel.body, InstrKind::Scan, &Instr::kind) > 0;
+  const bool one_by_one = axis < 0 || std::ranges::any_of(kernel.writes, &Write::accumulates) || kernel.has_scan();
   if (one_by_one) return {1, 0};
   for (int count = 1; count <= kMostLanes && count <= std::max<std::int64_t>(kernel.axes[axis].extent.hint(), 1);
        count *= 2) {
@@ -134,7 +133,7 @@ void schedule_rows(CudaSchedule& s, std::int64_t busy) {
   const std::int64_t rows = s.steps(false).hint();
   const Expr length = s.steps(true);
   const std::int64_t vectors = std::max<std::int64_t>(length.hint(), 1);
-  const bool scans = std::ranges::count(s.kernel.body, InstrKind::Scan, &Instr::kind) > 0;
+  const bool scans = s.kernel.has_scan();
   const int most_held = std::min(kResidentElements / s.lanes, 16);
   s.is_small = rows * vectors <= 2 * busy;
   s.resident = length.is_constant() && vectors <= std::int64_t{most_held} * kMostThreads && !scans;

@@ -120,7 +120,7 @@ class JointAxes {
 };
 
 bool stands_alone(const Kernel& kernel) {
-  return std::ranges::any_of(kernel.body, [](const Instr& instr) { return instr.kind == InstrKind::Scan; }) ||
+  return kernel.has_scan() ||
          std::ranges::any_of(kernel.writes, [](const Write& w) { return w.accumulates || inputs_of(w).size() > 1; });
 }
 

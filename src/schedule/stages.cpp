@@ -13,8 +13,6 @@ namespace {
 
 using Source = ProgramBuffer::Source;
 
-bool has_no_elements(const Shape& sizes) { return std::ranges::count(sizes, Expr(0)) > 0; }
-
 // The dense layout that a kernel's reads fill most nearly in sequence. Its axes are the dims of `space` above 1.
 std::vector<Expr> strides_after_reads(const Kernel& kernel, const Shape& space, const Shape& sizes) {
   std::vector<int> order;
@@ -98,7 +96,7 @@ class Stager {
   // Writes all of a value to `to`, as one kernel.
   void fill(const TensorRef& to, NodeId id, int origin) {
     const Node& node = graph_[id];
-    if (has_no_elements(node.sizes)) return;
+    if (is_empty(node.sizes)) return;
     Inliner inliner(graph_, homes_, program_.buffers[to.buffer].device, node.sizes);
     inliner.builder().write({to.buffer, node.dtype, address(to.layout, inliner.point()), inliner.value(id)});
     const auto& from = homes_[id];
@@ -126,7 +124,7 @@ class Stager {
     const Node& node = graph_[id];
     const bool loops = node.kind == NodeKind::Reduce || node.kind == NodeKind::Scan;
     const Shape& space = loops ? graph_[node.operands[0]].sizes : node.sizes;
-    if (has_no_elements(node.sizes)) {
+    if (is_empty(node.sizes)) {
       homes_[id] = add_home(id, [&] { return contiguous_strides(node.sizes); });
       return;
     }
@@ -177,7 +175,7 @@ class Stager {
     });
     if (graph_[base].kind != NodeKind::Undefined) fill(home, base, node.origin);
     const Shape& space = graph_[node.operands[1]].sizes;
-    if (!has_no_elements(space)) {
+    if (!is_empty(space)) {
       Inliner inliner(graph_, homes_, node.device, space);
       const int value = inliner.value(node.operands[1]);
       inliner.builder().write(
