@@ -1,4 +1,4 @@
-// Reductions, scans and softmax.
+// Reductions and softmax.
 #include <cmath>
 #include <limits>
 
@@ -81,43 +81,6 @@ Value vector_norm(const Site& s) {
   return shaped(s, apply(Op::Pow, {sum(apply(Op::Pow, {abs(x), order}), dims), 1 / order}));
 }
 
-// One block of a GPU scans a row. A few long rows are cut into pieces, which start from the totals of those before.
-Value scan(Reduction reduction, Value x, int dim) {
-  constexpr std::int64_t kPiece = 4096;
-  constexpr std::int64_t kFewRows = 64;
-  const Expr& length = x.size(dim);
-  if (x.node().device != Device::Cuda || reduction != Reduction::Sum || length.hint() < 8 * kPiece ||
-      product(x.sizes()).hint() >= kFewRows * length.hint()) {
-    return x.with(x.builder().scan(reduction, x.id(), dim));
-  }
-  Shape sizes = x.sizes();
-  sizes[dim] = kPiece;
-  sizes.insert(sizes.begin() + dim, ceil_div(length, kPiece));
-  std::vector<Expr> at = coordinates(sizes);
-  at[dim + 1] += at[dim] * kPiece;
-  at.erase(at.begin() + dim);
-  const Value pieces = view_or(x, at, length - 1 - at[dim], full(x, 0, sizes));
-
-  const Value totals = scan(reduction, sum(pieces, {dim + 1}), dim);
-  at = coordinates(totals.sizes());
-  at[dim] += -1;
-  const Value joined = scan(reduction, pieces, dim + 1) + view_or(totals, at, at[dim], full(x, 0, totals.sizes()));
-  at = coordinates(x.sizes());
-  at.insert(at.begin() + dim + 1, mod(at[dim], kPiece));
-  at[dim] = floor_div(at[dim], kPiece);
-  return view(joined, x.sizes(), at);
-}
-
-template <Reduction reduction>
-Value running(const Site& s) {
-  const Value x = accumulated(s);
-  if (x.rank() == 0) return x;
-  require(x.dtype() != DType::Bool, "it accumulates in bool");
-  // Eager's CPU kernel accumulates float32 in float64.
-  const DType wide = s.dtype() == DType::Float32 && !s.on_gpu() ? DType::Float64 : compute_type(s.dtype());
-  return cast(scan(reduction, cast(x, wide), s.dim("dim", x.rank())), x.dtype());
-}
-
 struct Softmax {
   Value top;
   Value shifted;
@@ -178,8 +141,6 @@ void add_reductions(Table& table) {
   table.add("std_mean std_mean.dim std_mean.correction", spread_and_mean<true>);
   table.add("logsumexp", log_sum_exp);
   table.add("linalg_vector_norm norm.Scalar norm.ScalarOpt_dim", vector_norm);
-  table.add("cumsum", running<Reduction::Sum>);
-  table.add("cumprod", running<Reduction::Prod>);
   table.add("_softmax softmax.int", [](const Site& s) { return probabilities(softmax_parts(s)); });
   table.add("_safe_softmax", safe_softmax);
   table.add("_log_softmax log_softmax.int", log_softmax);

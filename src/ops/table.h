@@ -44,6 +44,7 @@ void add_activations(Table& table);
 void add_convolution(Table& table);
 void add_factories(Table& table);
 void add_foreach(Table& table);
+void add_grid_sampling(Table& table);
 void add_indexing(Table& table);
 void add_losses(Table& table);
 void add_matmul(Table& table);
@@ -52,6 +53,10 @@ void add_pointwise(Table& table);
 void add_pooling(Table& table);
 void add_rearrangements(Table& table);
 void add_reductions(Table& table);
+void add_scans(Table& table);
+void add_scatters(Table& table);
+void add_special(Table& table);
+void add_upsampling(Table& table);
 void add_views(Table& table);
 
 }  // namespace flyback

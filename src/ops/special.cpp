@@ -1,0 +1,7 @@
+#include "ops/table.h"
+
+namespace flyback {
+
+void add_special(Table& /*table*/) {}
+
+}  // namespace flyback
