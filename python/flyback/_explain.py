@@ -47,10 +47,10 @@ def explain(
     parsed = parse_options(options)
     report = Report()
 
-    def compile_and_record(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    def compile_andrecord(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         imported = import_graph(gm, example_inputs)
         compiled = compile_imported(imported, parsed, target)
-        _record(report, compiled, imported.calls)
+        record(report, compiled, imported.calls)
         return compiled if compiled.runnable else gm.forward
 
     function = _with_own_code(_torch.original_callable(fn))
@@ -72,7 +72,7 @@ def _with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
     return copy
 
 
-def _record(report: Report, compiled: _core.CompiledGraph, calls: list[Call]) -> None:
+def record(report: Report, compiled: _core.CompiledGraph, calls: list[Call]) -> None:
     report.graphs += 1
     kernels = compiled.kernels()
     report.kernels += [

@@ -20,10 +20,11 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import is_contiguous_or_false, suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
+from torch.utils import _pytree as pytree
 
 from flyback._core import CompiledGraph, InputError
 
-__all__ = ["HigherOrderOperator", "OpOverload", "get_decompositions", "suggest_memory_format"]
+__all__ = ["HigherOrderOperator", "OpOverload", "get_decompositions", "pytree", "suggest_memory_format"]
 
 Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 

@@ -63,12 +63,14 @@ class CompiledGraph {
 
   nb::list call(nb::list inputs) {
     if (!runner_) throw InputError("this graph was compiled for another machine, so it can be read but not run");
+    ++runs_;
     return runner_->call(std::move(inputs));
   }
 
   nb::list call_unboxed(const nb::args& inputs) { return call(nb::list(inputs)); }
 
   [[nodiscard]] bool runnable() const { return runner_.has_value(); }
+  [[nodiscard]] std::int64_t runs() const { return runs_; }
   [[nodiscard]] const std::vector<std::pair<std::string, double>>& pass_timings() const { return first_->timings; }
 
   [[nodiscard]] nb::list kernels() const {
@@ -103,6 +105,7 @@ class CompiledGraph {
  private:
   std::shared_ptr<const Compiled> first_;  // for the inputs that the graph was traced with
   std::optional<Runner> runner_;
+  std::int64_t runs_ = 0;  // under the GIL
 };
 
 }  // namespace
@@ -116,6 +119,7 @@ void bind_compiled_graph(nb::module_& module) {
       .def("__call__", &CompiledGraph::call)
       .def("call_unboxed", &CompiledGraph::call_unboxed)
       .def_prop_ro("runnable", &CompiledGraph::runnable)
+      .def_prop_ro("runs", &CompiledGraph::runs)
       .def("pass_timings", &CompiledGraph::pass_timings)
       .def("kernels", &CompiledGraph::kernels)
       .def("launches", &CompiledGraph::launches)
