@@ -17,3 +17,11 @@ def stats() -> dict[str, int]:
     neither. ``kernels_built`` went through a compiler, and ``cache_hits`` did not need to.
     """
     return _core.stats()
+
+
+def __getattr__(name: str) -> object:
+    if name == "testing":  # On first use, because it imports torch.
+        import flyback.testing
+
+        return flyback.testing
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
