@@ -290,13 +290,14 @@ NodeId GraphBuilder::view(NodeId x, Shape sizes, std::vector<Expr> at, std::span
 }
 
 NodeId GraphBuilder::scatter(NodeId base, NodeId values, std::vector<Expr> at, std::span<const NodeId> checks,
-                             bool accumulates) {
+                             bool accumulates, Reduction reduction) {
   if (is_empty((*this)[values].sizes)) return base;
   Node node = like(NodeKind::Scatter, base);
   node.operands.push_back(values);
   node.operands.insert(node.operands.end(), checks.begin(), checks.end());
   node.index = std::move(at);
   node.accumulates = accumulates;
+  node.reduction = reduction;
   return share(std::move(node));
 }
 

@@ -42,7 +42,7 @@ class GraphBuilder {
   // In `at`, the Loaded atom vK is checks[K - 1] for a view, and checks[K - 2] for a scatter.
   NodeId view(NodeId x, Shape sizes, std::vector<Expr> at, std::span<const NodeId> checks = {});
   NodeId scatter(NodeId base, NodeId values, std::vector<Expr> at, std::span<const NodeId> checks = {},
-                 bool accumulates = false);
+                 bool accumulates = false, Reduction reduction = Reduction::Sum);
 
   NodeId strided(NodeId memory, const Layout& layout);
   NodeId reshape(NodeId x, const Shape& sizes);

@@ -38,8 +38,9 @@ enum class NodeKind : std::uint8_t {
   Reduce,      // `reduction` over `dims`, which stay with size 1; a position counts row-major over those dims
   Scan,        // the running `reduction` along dims[0]
 
-  // Operand 0, with each element of operand 1 written, or added if `accumulates`, at the coordinates `index`. Here the
-  // axes range over operand 1, and so do the CheckIndex operands that follow it. Only 32- and 64-bit types accumulate.
+  // Operand 0, with each element of operand 1 written at the coordinates `index`, or if `accumulates` combined by
+  // `reduction` with what is there. Here the axes range over operand 1, and so do the CheckIndex operands that follow
+  // it. Only 32- and 64-bit types accumulate, and only by Sum, Prod, Min or Max.
   Scatter,
 
   Call,    // runs `call`; its operands are the nodes in memory that it reads; it has no value itself

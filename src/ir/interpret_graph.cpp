@@ -322,7 +322,7 @@ class GraphInterpreter {
     for_each_point(places_of(node.operands[1]).sizes, [&](const Point& at) {
       const Scalar value = element(node.operands[1], at);
       Scalar& target = elements[checked_address(id, index_at(node, at, 2))];
-      target = node.accumulates ? evaluate_op(Op::Add, node.dtype, std::array{target, value}) : value;
+      target = node.accumulates ? evaluate_op(op_of(node.reduction), node.dtype, std::array{target, value}) : value;
     });
   }
 

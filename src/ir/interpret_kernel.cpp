@@ -86,7 +86,9 @@ class KernelInterpreter {
     });
     for (auto [write, place, stored] : pending_) {
       const DType storage = write->storage;
-      if (write->accumulates) stored = evaluate_op(Op::Add, storage, std::array{decode(place, storage), stored});
+      if (write->accumulates) {
+        stored = evaluate_op(op_of(write->reduction), storage, std::array{decode(place, storage), stored});
+      }
       encode(stored, storage, place);
     }
   }

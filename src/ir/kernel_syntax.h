@@ -13,4 +13,8 @@ inline constexpr std::array<std::string_view, 11> kInstrKinds{
     "constant", "index", "test", "load", "apply", "convert", "round", "check_index", "check_divisor", "reduce", "scan"};
 static_assert(kInstrKinds.size() == static_cast<std::size_t>(InstrKind::Scan) + 1);
 
+// What stands before the = of a write that accumulates, for each Reduction.
+inline constexpr std::array<std::string_view, kReductions.size()> kAccumulations{"+",      "*",      "min",      "max",
+                                                                                 "argmin", "argmax", "logsumexp"};
+
 }  // namespace flyback

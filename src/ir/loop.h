@@ -50,9 +50,9 @@ struct Instr {
   std::vector<Expr> guard;  // holds where all are >= 0; where it fails, `index` may be anything and is not accessed
 };
 
-// Rounds `value` to `storage` and writes or adds it. A write whose index depends on no reduced axis happens once for
-// each point of the other axes, and its value depends on no reduced axis either. Only an index with a Loaded atom, or
-// an accumulating write, may name one place twice.
+// Rounds `value` to `storage` and writes it, or if `accumulates` combines it by `reduction` with what is there. A write
+// whose index depends on no reduced axis happens once for each point of the other axes, and its value depends on no
+// reduced axis either. Only an index with a Loaded atom, or an accumulating write, may name one place twice.
 //
 // A kernel may read a buffer that it writes, but then only at the index that it writes, and it sees the old value: such
 // a write depends on reduced axes only if it belongs to the last pass (see Dependence).
@@ -62,6 +62,7 @@ struct Write {
   Expr index;
   int value = -1;
   bool accumulates = false;
+  Reduction reduction = Reduction::Sum;
 };
 
 struct Kernel {

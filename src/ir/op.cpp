@@ -74,7 +74,8 @@ Scalar identity(Reduction kind, DType dtype) {
     case Reduction::Min:
     case Reduction::ArgMin: return highest(dtype);
     case Reduction::Max:
-    case Reduction::ArgMax: break;
+    case Reduction::ArgMax:
+    case Reduction::LogSumExp: break;
   }
   return lowest(dtype);
 }

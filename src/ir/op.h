@@ -19,6 +19,7 @@ enum class Op : std::uint8_t {
   Not,  // bitwise; logical on bool
   Sqrt, Rsqrt, Exp, Exp2, Expm1, Log, Log2, Log10, Log1p,
   Sin, Cos, Tan, Asin, Acos, Atan, Sinh, Cosh, Tanh, Asinh, Acosh, Atanh, Erf, Erfc, Lgamma,
+  J0, J1, Y0, Y1,  // Bessel functions, as in POSIX
   Floor, Ceil, Trunc,
   Rint,  // ties to even
   SignBit,
@@ -46,7 +47,7 @@ struct OpInfo {
   bool is_discontinuous = false;  // half-precision operands are rounded first, since a small change flips the result
 };
 
-inline constexpr std::array<OpInfo, 55> kOps{{
+inline constexpr std::array<OpInfo, 59> kOps{{
     {"neg", 1, Domain::Number, 1},
     {"abs", 1, Domain::Number, 1},
     {"bit_not", 1, Domain::Bits, 1},
@@ -74,6 +75,10 @@ inline constexpr std::array<OpInfo, 55> kOps{{
     {"erf", 1, Domain::Float, 20},
     {"erfc", 1, Domain::Float, 30},
     {"lgamma", 1, Domain::Float, 60},
+    {"j0", 1, Domain::Float, 100},
+    {"j1", 1, Domain::Float, 100},
+    {"y0", 1, Domain::Float, 100},
+    {"y1", 1, Domain::Float, 100},
     {"floor", 1, Domain::Float, 1, false, true},
     {"ceil", 1, Domain::Float, 1, false, true},
     {"trunc", 1, Domain::Float, 1, false, true},
@@ -120,12 +125,19 @@ constexpr bool accepts(Domain domain, DType dtype) {
 }
 
 // Reductions take numbers, never bool. In all but Sum and Prod a NaN wins. The Arg forms give an i64 position, the
-// lowest among ties, and only they cannot be scanned.
-enum class Reduction : std::uint8_t { Sum, Prod, Min, Max, ArgMin, ArgMax };
+// lowest among ties, and only they cannot be scanned. LogSumExp takes floats, and can only be scanned.
+enum class Reduction : std::uint8_t { Sum, Prod, Min, Max, ArgMin, ArgMax, LogSumExp };
 
-inline constexpr std::array<std::string_view, 6> kReductions{"sum", "prod", "min", "max", "argmin", "argmax"};
+inline constexpr std::array<std::string_view, 7> kReductions{"sum",    "prod",   "min",      "max",
+                                                             "argmin", "argmax", "logsumexp"};
 inline std::string to_string(Reduction kind) { return std::string(kReductions[static_cast<std::size_t>(kind)]); }
 constexpr bool gives_position(Reduction kind) { return kind == Reduction::ArgMin || kind == Reduction::ArgMax; }
+
+// The reductions that are one op, and so can accumulate in memory.
+constexpr bool is_single_op(Reduction kind) { return kind <= Reduction::Max; }
+constexpr Op op_of(Reduction kind) {
+  return std::array{Op::Add, Op::Mul, Op::Min, Op::Max}.at(static_cast<std::size_t>(kind));
+}
 
 // A double for the float types, an integer for the rest; always exactly representable in its type.
 using Scalar = std::variant<std::int64_t, double>;

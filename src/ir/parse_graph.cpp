@@ -102,6 +102,7 @@ class GraphParser {
         line.expect("at");
         node.index = exprs(line, scope);
         node.accumulates = node.kind == NodeKind::Scatter && line.accept("accumulates");
+        if (node.accumulates) node.reduction = static_cast<Reduction>(line.accept_one_of(kReductions).value_or(0));
         break;
       case NodeKind::Select:
         line.expect("if");

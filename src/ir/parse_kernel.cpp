@@ -38,8 +38,11 @@ class KernelParser {
     Write write;
     write.storage = line.dtype();
     read_place(line, write.buffer, write.index);
-    write.accumulates = line.accept("+=");
-    if (!write.accumulates) line.expect("=");
+    if (const auto how = line.accept_one_of(kAccumulations)) {
+      write.accumulates = true;
+      write.reduction = static_cast<Reduction>(*how);
+    }
+    line.expect("=");
     write.value = value(line);
     kernel_.writes.push_back(std::move(write));
   }

@@ -60,7 +60,9 @@ std::string definition(const Node& node, const CallPrinter& calls) {
     case NodeKind::Index: return concat(name, operands, operands.empty() ? " " : " at ", index);
     case NodeKind::Map: return concat(node.op, operands);
     case NodeKind::View:
-    case NodeKind::Scatter: return concat(name, operands, " at [", index, ']', node.accumulates ? " accumulates" : "");
+    case NodeKind::Scatter:
+      return concat(name, operands, " at [", index, ']', node.accumulates ? " accumulates" : "",
+                    node.reduction == Reduction::Sum ? "" : concat(' ', node.reduction));
     case NodeKind::Strided: return concat(name, operands, " at ", index);
     case NodeKind::Select: return concat(name, operands, " if ", index, " >= 0");
     case NodeKind::CheckIndex: return concat(name, operands, " below ", index, node.wraps ? " wraps" : "");

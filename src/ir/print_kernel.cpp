@@ -51,8 +51,9 @@ std::string to_string(const Kernel& kernel) {
   }
   for (const Write& write : kernel.writes) {
     symbols.add(write.index);
-    text += concat("write ", write.storage, " b", write.buffer, '[', write.index,
-                   write.accumulates ? "] += v" : "] = v", write.value, '\n');
+    text += concat("write ", write.storage, " b", write.buffer, '[', write.index, "] ",
+                   write.accumulates ? kAccumulations[static_cast<std::size_t>(write.reduction)] : "", "= v",
+                   write.value, '\n');
   }
   return concat("kernel ", kernel.device, '\n', symbols.text(), text);
 }

@@ -37,6 +37,10 @@ Float float_op(Op op, Float a, Float b, Float c) {
     case Op::Erf: return std::erf(a);
     case Op::Erfc: return std::erfc(a);
     case Op::Lgamma: return std::lgamma(a);
+    case Op::J0: return static_cast<Float>(::j0(a));
+    case Op::J1: return static_cast<Float>(::j1(a));
+    case Op::Y0: return static_cast<Float>(::y0(a));
+    case Op::Y1: return static_cast<Float>(::y1(a));
     case Op::Floor: return std::floor(a);
     case Op::Ceil: return std::ceil(a);
     case Op::Trunc: return std::trunc(a);
@@ -81,6 +85,11 @@ std::uint64_t integer_op(Op op, std::int64_t a, std::int64_t b, int width) {
     case Op::Shr: return static_cast<std::uint64_t>(a >> (shifts_out ? 63 : b));
     default: throw InternalError(concat("flyback bug: ", op, " does not take integers"));
   }
+}
+
+double log_add_exp(double a, double b) {
+  if (a == b && std::isinf(a)) return a;
+  return std::max(a, b) + std::log1p(std::exp(-std::abs(a - b)));
 }
 
 bool is_nan(const Scalar& value) {
@@ -128,6 +137,7 @@ void ScalarReducer::add(const Scalar& value, std::int64_t position) {
     case Reduction::Prod: return combine(Op::Mul, dtype_);
     case Reduction::Min: return combine(Op::Min, dtype_);
     case Reduction::Max: return combine(Op::Max, dtype_);
+    case Reduction::LogSumExp: value_ = log_add_exp(std::get<double>(value_), std::get<double>(value)); return;
     case Reduction::ArgMin:
     case Reduction::ArgMax: break;
   }

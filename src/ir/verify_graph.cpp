@@ -303,7 +303,7 @@ class GraphVerifier {
         check_has_operands(node, 2);
         check_alike(node, operand(0));
         check_dtype(node, operand(1));
-        require(!node.accumulates || can_accumulate(node.dtype), "only 32- and 64-bit types accumulate");
+        if (node.accumulates) require_no(accumulation_fault(node.reduction, node.dtype));
         return check_index(node, 2, node.sizes.size(), operand(1).sizes);
       case NodeKind::Call: return check_call(node);
       case NodeKind::Update:

@@ -132,7 +132,7 @@ class KernelVerifier {
   void check_write(const Write& write) {
     check_index(write.index);
     use(write.buffer, write.storage, earlier(write.value).type).written_at.push_back(write.index);
-    require(!write.accumulates || can_accumulate(write.storage), "only 32- and 64-bit types accumulate");
+    if (write.accumulates) require_no(accumulation_fault(write.reduction, write.storage));
   }
 
   void check_read_of_written(const Instr& instr) const {

@@ -35,9 +35,13 @@ const char* op_type_fault(Op op, DType result, TypeOf type_of) {
 inline const char* reduction_type_fault(Reduction kind, bool scans, DType result, DType operand) {
   if (!accepts(Domain::Number, operand)) return "a reduction takes numbers";
   if (scans && gives_position(kind)) return "an arg reduction cannot be scanned";
+  if (kind == Reduction::LogSumExp && !(scans && is_float(operand))) return "logsumexp is only for a scan of floats";
   return result == (gives_position(kind) ? DType::Int64 : operand) ? nullptr : "the result has the wrong type";
 }
 
-constexpr bool can_accumulate(DType dtype) { return bytes_of(dtype) >= 4; }
+constexpr const char* accumulation_fault(Reduction kind, DType dtype) {
+  if (!is_single_op(kind)) return "only sum, prod, min and max accumulate";
+  return bytes_of(dtype) >= 4 ? nullptr : "only 32- and 64-bit types accumulate";
+}
 
 }  // namespace flyback

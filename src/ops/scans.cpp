@@ -1,8 +1,42 @@
-// Running sums, products and extremes.
+#include "ops/scans.h"
+
+#include "ops/indexing.h"
 #include "ops/table.h"
 
 namespace flyback {
 namespace {
+
+template <Reduction reduction>
+Value running(const Site& s) {
+  const Value x = widen(cast(s.tensor(0), s.dtype()));
+  if (x.rank() == 0) return x;
+  require(x.dtype() != DType::Bool, "it accumulates in bool");
+  // Eager's CPU kernel accumulates float32 in float64.
+  const DType wide = s.dtype() == DType::Float32 && !s.on_gpu() ? DType::Float64 : compute_type(s.dtype());
+  return cast(scan(reduction, cast(x, wide), s.dim("dim", x.rank())), x.dtype());
+}
+
+// Among ties and among NaNs the latest wins.
+template <Reduction reduction>
+Values running_extreme(const Site& s) {
+  const Value given = with_a_dim(s.tensor(0));
+  const int dim = s.dim("dim", given.rank());
+  const Value x = cast(given, given.dtype() == DType::Bool ? DType::Int32 : compute_type(given.dtype()));
+  const Value best = scan(reduction, x, dim);
+  const std::vector<Expr> at = coordinates(x.sizes());
+  const Value positions = scan(Reduction::Max, where(eq(x, best) | ne(x, x), s.index(at[dim], x.sizes()), 0), dim);
+  // Only its position tells which of two zeros won.
+  const Value values = is_float(x.dtype()) ? gather(x, {x.sizes(), at, {{dim, positions}}, false}) : best;
+  return {reshape(cast(values, s.dtype()), s.shape()), reshape(positions, s.shape())};
+}
+
+Value running_log_sum_exp(const Site& s) {
+  require(is_float(s.meta(0).dtype), "its operand is not a float");
+  const Value x = with_a_dim(s.math(0));
+  return reshape(scan(Reduction::LogSumExp, x, s.dim("dim", x.rank())), s.shape());
+}
+
+}  // namespace
 
 // One block of a GPU scans a row. A few long rows are cut into pieces, which start from the totals of those before.
 Value scan(Reduction reduction, Value x, int dim) {
@@ -31,21 +65,12 @@ Value scan(Reduction reduction, Value x, int dim) {
   return view(joined, x.sizes(), at);
 }
 
-template <Reduction reduction>
-Value running(const Site& s) {
-  const Value x = widen(cast(s.tensor(0), s.dtype()));
-  if (x.rank() == 0) return x;
-  require(x.dtype() != DType::Bool, "it accumulates in bool");
-  // Eager's CPU kernel accumulates float32 in float64.
-  const DType wide = s.dtype() == DType::Float32 && !s.on_gpu() ? DType::Float64 : compute_type(s.dtype());
-  return cast(scan(reduction, cast(x, wide), s.dim("dim", x.rank())), x.dtype());
-}
-
-}  // namespace
-
 void add_scans(Table& table) {
   table.add("cumsum", running<Reduction::Sum>);
   table.add("cumprod", running<Reduction::Prod>);
+  table.add("cummax", running_extreme<Reduction::Max>);
+  table.add("cummin", running_extreme<Reduction::Min>);
+  table.add("logcumsumexp _logcumsumexp", running_log_sum_exp);
 }
 
 }  // namespace flyback

@@ -178,8 +178,8 @@ class Stager {
     if (!is_empty(space)) {
       Inliner inliner(graph_, homes_, node.device, space);
       const int value = inliner.value(node.operands[1]);
-      inliner.builder().write(
-          {home.buffer, node.dtype, address(home.layout, inliner.index(node)), value, node.accumulates});
+      inliner.builder().write({home.buffer, node.dtype, address(home.layout, inliner.index(node)), value,
+                               node.accumulates, node.reduction});
       add_task(inliner, node.origin);
     }
     homes_[id] = home;

@@ -1,6 +1,7 @@
 #include "codegen/cpu/body_writer.h"
 
 #include <algorithm>
+#include <array>
 #include <set>
 
 #include "support/error.h"
@@ -168,10 +169,15 @@ std::string BodyWriter::tile_address(const std::string& tile) const {
                 ")");
 }
 
+const char* BodyWriter::operation_name(Reduction reduction) {
+  constexpr std::array kNames{"fb::Sum", "fb::Prod", "fb::Min", "fb::Max", "fb::Min", "fb::Max", "fb::LogSumExp"};
+  return kNames[static_cast<std::size_t>(reduction)];
+}
+
 DType BodyWriter::accumulated_type(int instr) const {
   const Instr& fold = kernel_.body[instr];
   const DType type = kernel_.body[fold.operands[0]].type;
-  const bool rounds = fold.reduction == Reduction::Sum || fold.reduction == Reduction::Prod;
+  const bool rounds = fold.reduction != Reduction::Min && fold.reduction != Reduction::Max;
   // As eager's cumsum and cumprod do.
   return fold.kind == InstrKind::Scan && rounds && is_float(type) ? DType::Float64 : type;
 }
@@ -271,7 +277,7 @@ void BodyWriter::emit(int instr) {
 
 void BodyWriter::write(int number) {
   const Write& access = kernel_.writes[number];
-  const char* verb = access.accumulates ? "accumulate" : "store";
+  const std::string verb = access.accumulates ? concat("accumulate<", operation_name(access.reduction), ">") : "store";
   const std::string stored = value(access.value, compute_type(access.storage), in_vector_loop());
   const bool is_staged = schedule_.write_scratch.contains(number);
   if (!in_vector_loop() || is_staged || lanes_.use(access.index) == LaneUse::Contiguous) {

@@ -56,6 +56,8 @@ class BodyWriter {
   [[nodiscard]] std::string index(const Expr& index, DType type, bool as_vector) const;
   [[nodiscard]] std::string address(int buffer, const Expr& index) const;
 
+  // The struct in reduce.h that combines two values.
+  static const char* operation_name(Reduction reduction);
   // The type in which a Reduce or Scan accumulates.
   [[nodiscard]] DType accumulated_type(int instr) const;
 

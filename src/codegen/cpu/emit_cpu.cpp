@@ -23,7 +23,7 @@ constexpr int kUnrolledCost = 8;
 using Fill = std::function<void()>;
 
 bool needs_math_header(Op op) {
-  return (op >= Op::Exp && op <= Op::Lgamma) || op == Op::Pow || op == Op::Atan2 || op == Op::Hypot;
+  return (op >= Op::Exp && op <= Op::Y1) || op == Op::Pow || op == Op::Atan2 || op == Op::Hypot;
 }
 
 bool needs_rounding_header(Op op) {
@@ -83,9 +83,11 @@ class Emitter {
     };
     code_.line("// ", schedule_);
     code_.line("#define FB_VECTOR_BYTES ", schedule_.vector_bytes);
-    if (uses(needs_math_header)) code_.line("#include \"flyback/math.h\"");
+    const bool adds_logs = std::ranges::count(kernel_.body, Reduction::LogSumExp, &Instr::reduction) > 0;
+    const bool accumulates = std::ranges::any_of(kernel_.writes, &Write::accumulates);
+    if (uses(needs_math_header) || adds_logs) code_.line("#include \"flyback/math.h\"");
     code_.line("#include \"flyback/memory.h\"");
-    if (!schedule_.passes.empty()) code_.line("#include \"flyback/reduce.h\"");
+    if (!schedule_.passes.empty() || accumulates) code_.line("#include \"flyback/reduce.h\"");
     if (uses(needs_rounding_header)) code_.line("#include \"flyback/rounding.h\"");
     if (schedule_.loops == CpuLoops::Transposed) code_.line("#include \"flyback/transpose.h\"");
     code_.line();
@@ -295,9 +297,8 @@ class Emitter {
   }
 
   [[nodiscard]] std::string accumulator_type(const CpuPass& pass, int instr) const {
-    constexpr std::array kOperations{"fb::Sum", "fb::Prod", "fb::Min", "fb::Max", "fb::Min", "fb::Max"};
     const Reduction reduction = kernel_.body[instr].reduction;
-    const char* operation = kOperations[static_cast<std::size_t>(reduction)];
+    const char* operation = BodyWriter::operation_name(reduction);
     const std::string values = BodyWriter::type_name(body_.accumulated_type(instr), accumulates_vectors(instr));
     if (gives_position(reduction)) {
       const std::string positions = BodyWriter::type_name(schedule_.held[instr], accumulates_vectors(instr));

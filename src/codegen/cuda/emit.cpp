@@ -197,7 +197,7 @@ class KernelWriter {
   }
 
   [[nodiscard]] std::string accumulator(const Instr& instr) const {
-    static constexpr const char* kNames[] = {"Sum", "Prod", "Min", "Max", "ArgMin", "ArgMax"};
+    static constexpr const char* kNames[] = {"Sum", "Prod", "Min", "Max", "ArgMin", "ArgMax", "LogSumExp"};
     return concat("fb::", kNames[static_cast<int>(instr.reduction)], "<",
                   type_name(kernel_.body[instr.operands[0]].type), gives_position(instr.reduction) ? ", index>" : ">");
   }

@@ -191,7 +191,8 @@ void RegionWriter::store_lane(int number) {
   const std::string condition = both(region_.may_write, wanted());
   const std::string when = condition.empty() ? "" : concat("if (", condition, ") ");
   if (write.accumulates) {
-    code_.line(when, "fb::add_atomically(b", write.buffer, " + (", index(write.index), "), ", value(write.value), ");");
+    code_.line(when, "fb::", op_of(write.reduction), "_atomically(b", write.buffer, " + (", index(write.index), "), ",
+               value(write.value), ");");
   } else {
     code_.line(when, "b", write.buffer, "[", index(write.index), "] = fb::narrow<", type_name(write.storage), ">(",
                value(write.value), ");");

@@ -281,6 +281,14 @@ TEST(CpuScan, RunsInOrder) {
     y: i64 = scan max x
     write i64 b1[i0] = y)",
                         {"rows, scalar"});
+  expect_as_interpreted(
+      R"(
+    i0 < 40
+    i1 < 6 reduced
+    x: f32 = load b0[6*i0 + i1]
+    y: f32 = scan logsumexp x
+    write f32 b1[6*i0 + i1] = y)",
+      {.schedule = "rows, scalar", .tolerance = 1e-6, .choices = {{0, {-kInfinity, kInfinity, -200, 1, 2, 200}}}});
 }
 
 constexpr const char* kEmbedding = R"(
@@ -353,7 +361,10 @@ TEST(CpuScatter, TakesLanesThatCollideInOrder) {
     x: f32 = load b1[23*i0 + i1]
     write f32 b2[3*i0 + column] += x
     write f32 b3[3*i0 + column] = x
-    write f32 b4[i0] += x)",
+    write f32 b4[i0] += x
+    write f32 b5[3*i0 + column] *= x
+    write f32 b6[3*i0 + column] min= x
+    write f32 b7[23*i0 + i1] max= x)",
                         {.schedule = "pointwise", .choices = {{0, {0, 1, 2}}}});
 }
 

@@ -55,7 +55,7 @@ void expect_ops_as_interpreted(DType type, bool (*wanted)(Op), double tolerance)
       text, {.schedule = "pointwise", .tolerance = tolerance, .choices = {{0, values}, {1, values}, {2, divisors}}});
 }
 
-bool is_approximate(Op op) { return (op >= Op::Rsqrt && op <= Op::Lgamma) || (op >= Op::Quotient && op <= Op::Hypot); }
+bool is_approximate(Op op) { return (op >= Op::Rsqrt && op <= Op::Y1) || (op >= Op::Quotient && op <= Op::Hypot); }
 
 TEST(CpuOps, ExactOnesGiveTheSameBits) {
   for (const DType type : {DType::Bool, DType::Int32, DType::Int64, DType::Float32, DType::Float64}) {

@@ -46,7 +46,7 @@ inputs (%0, s1)
 %7: f32[4] = undefined
 %8: f32[4] = strided %0 at 2*i0
 %9: f32[4] = select %6, %8 if i0 - 2 >= 0
-%10: f32[4] = scatter %7, %9, %3 at [v2] accumulates
+%10: f32[4] = scatter %7, %9, %3 at [v2] accumulates min
 %11: f32[4] = scan max %10 over [0]
 %12: f32[4] = store %11
 %13 = matmul %12[1, 1]:[1, 1]+3, %12[1, 4]:[4, 1] bias %12 -> %14

@@ -64,6 +64,8 @@ TEST(VerifyGraph, RejectsEachIllegalForm) {
       {"%x: i64[4] = scan argmin %f over [0]", "cannot be scanned"},
       {"%x: f32[4, 4] = scan sum %m over [0, 1]", "one dim"},
       {"%x: f16[4] = scatter %h, %h at [i0] accumulates", "accumulate"},
+      {"%x: f32[4] = scatter %f, %f at [i0] accumulates argmax", "only sum, prod, min and max"},
+      {"%x: f32[1] = reduce logsumexp %f over [0]", "only for a scan of floats"},
       {"%x = update %k, %n", "not an input"},
       {"%x = update %f, %h", "wrong type"},
       {"%x: f32[4] = result %f", "not a call"},

@@ -92,6 +92,19 @@ FB_INLINE V lgamma(V x) {
   return each_lane([&](Element<V> scalar) { return reentrant_lgamma(scalar, &sign); }, x);
 }
 
+#define FB_BESSEL(name)                                                           \
+  f32 scalar_##name(f32 x) asm(#name "f");                                        \
+  f64 scalar_##name(f64 x) asm(#name);                                            \
+  template <class V>                                                              \
+  FB_INLINE V name(V x) {                                                         \
+    return each_lane([](Element<V> scalar) { return scalar_##name(scalar); }, x); \
+  }
+
+FB_BESSEL(j0)
+FB_BESSEL(j1)
+FB_BESSEL(y0)
+FB_BESSEL(y1)
+
 }  // namespace library
 
 // fb::sin finds library::sin, since fb has none of its own.
@@ -184,5 +197,15 @@ FB_INLINE V erf(V x) {
     return copy_sign(size < 1.0F ? near : multiply_add(-square, square, 1.0F), x);
   }
 }
+
+// An operation like those of reduce.h, on scalars.
+struct LogSumExp {
+  template <class T>
+  static constexpr T kIdentity = -infinity<T>();
+  template <class T>
+  static FB_INLINE T apply(T a, T b) {
+    return a == b && abs(a) == infinity<T>() ? a : max(a, b) + log1p(exp(-abs(a - b)));
+  }
+};
 
 }  // namespace fb

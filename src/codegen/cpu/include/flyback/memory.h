@@ -221,14 +221,14 @@ FB_INLINE void store(S* to, V x, int count) {
   write_first(reinterpret_cast<Raw<S>*>(to), Storage<S>::encode(x), count);
 }
 
-template <class S, class V>
+template <class Op, class S, class V>
 FB_INLINE void accumulate(S* to, V x) {
-  store(to, load<kLanes<V>>(to) + x);
+  store(to, Op::apply(load<kLanes<V>>(to), x));
 }
 
-template <class S, class V>
+template <class Op, class S, class V>
 FB_INLINE void accumulate(S* to, V x, int count) {
-  store(to, load<kLanes<V>>(to, first_lanes<kLanes<V>>(count)) + x, count);
+  store(to, Op::apply(load<kLanes<V>>(to, first_lanes<kLanes<V>>(count)), x), count);
 }
 
 // Lanes go in order, since two may name one place.
@@ -238,9 +238,9 @@ FB_INLINE void scatter_store(S* base, I index, V x, int count) {
   for (int lane = 0; lane < count; ++lane) write<Raw<S>>(base + index[lane], raw[lane]);
 }
 
-template <class S, class I, class V>
+template <class Op, class S, class I, class V>
 FB_INLINE void scatter_accumulate(S* base, I index, V x, int count) {
-  for (int lane = 0; lane < count; ++lane) accumulate(base + index[lane], x[lane]);
+  for (int lane = 0; lane < count; ++lane) accumulate<Op>(base + index[lane], x[lane]);
 }
 
 }  // namespace fb

@@ -1,7 +1,7 @@
 // Loads and stores of a thread's neighbouring elements, up to 16 bytes at a time.
 #pragma once
 
-#include "flyback/types.cuh"
+#include "flyback/math.cuh"
 
 namespace fb {
 
@@ -109,6 +109,60 @@ FB_INLINE void add_atomically(T* to, T value) {
     atomicAdd(reinterpret_cast<u64*>(to), u64(value));
   } else {
     atomicAdd(to, value);
+  }
+}
+
+// For what the hardware has no instruction. Bits are compared, since a NaN never equals itself.
+template <class Word, class T, class Change>
+FB_INLINE void change_word_atomically(T* to, Change change) {
+  for (Word seen = *reinterpret_cast<volatile Word*>(to);;) {
+    T value;
+    memcpy(&value, &seen, sizeof(T));
+    value = change(value);
+    Word next;
+    memcpy(&next, &value, sizeof(T));
+    if (next == seen) return;
+    const Word found = atomicCAS(reinterpret_cast<Word*>(to), seen, next);
+    if (found == seen) return;
+    seen = found;
+  }
+}
+
+template <class T, class Change>
+FB_INLINE void change_atomically(T* to, Change change) {
+  if constexpr (sizeof(T) == 8) {
+    change_word_atomically<u64>(to, change);
+  } else {
+    change_word_atomically<u32>(to, change);
+  }
+}
+
+template <class T>
+FB_INLINE void mul_atomically(T* to, T value) {
+  change_atomically(to, [value](T old) {
+    if constexpr (kIsFloat<T>) {
+      return old * value;
+    } else {
+      return fb::mul(old, value);
+    }
+  });
+}
+
+template <class T>
+FB_INLINE void min_atomically(T* to, T value) {
+  if constexpr (kIsFloat<T>) {
+    change_atomically(to, [value](T old) { return fb::min(old, value); });
+  } else {
+    atomicMin(to, value);
+  }
+}
+
+template <class T>
+FB_INLINE void max_atomically(T* to, T value) {
+  if constexpr (kIsFloat<T>) {
+    change_atomically(to, [value](T old) { return fb::max(old, value); });
+  } else {
+    atomicMax(to, value);
   }
 }
 

@@ -61,6 +61,16 @@ struct Max {
   FB_METHOD void merge(Max other) { add(other.value); }
 };
 
+template <class T>
+struct LogSumExp {
+  T value = lowest<T>();
+  FB_METHOD void add(T x) {
+    const bool is_same_infinity = x == value && fb::abs(x) == infinity<T>();
+    if (!is_same_infinity) value = fb::max(value, x) + fb::log1p(fb::exp(-fb::abs(value - x)));
+  }
+  FB_METHOD void merge(LogSumExp other) { add(other.value); }
+};
+
 // `value` is the position of the best: a NaN before all numbers, and the lowest position among equals.
 template <class T, class Index, bool kGreatest>
 struct Arg {
