@@ -3,6 +3,7 @@
 from flyback.testing._assert_close import assert_close
 from flyback.testing._assert_compiles import assert_compiles
 from flyback.testing._instantiate import instantiate_device_type_tests, instantiate_parametrized_tests
+from flyback.testing._minimize import minimize
 from flyback.testing._op_info import OpInfo, SampleInput
 from flyback.testing._parametrize import dtypes, ops, parametrize, reparametrize, subtest
 
@@ -14,6 +15,7 @@ __all__ = [
     "dtypes",
     "instantiate_device_type_tests",
     "instantiate_parametrized_tests",
+    "minimize",
     "ops",
     "parametrize",
     "reparametrize",

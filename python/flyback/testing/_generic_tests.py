@@ -9,7 +9,7 @@ from typing import Any
 
 from flyback.testing._parametrize import PARAMETRIZERS
 
-# Marks a test that was made from a generic one.
+# On a test that was made from a generic one: the latter's name and definition.
 GENERATED = "_flyback_generated"
 
 _running: contextvars.ContextVar[Any] = contextvars.ContextVar("running", default=None)
@@ -50,32 +50,35 @@ def has_mark(test: Any, mark: str) -> bool:
     return hasattr(test, mark) or hasattr(function_of(test), mark)
 
 
-def _definitions(cls: type) -> dict[str, tuple[type, Any]]:
-    """Each test with the class that defines it, base classes first."""
-    found = {}
-    for owner in reversed(cls.__mro__):
-        for name, value in vars(owner).items():
-            if name.startswith("test") and not (isinstance(value, _Hidden) and value.test is None):
-                found[name] = (owner, value.test if isinstance(value, _Hidden) else value)
-    return {
-        name: (owner, test)
-        for name, (owner, test) in found.items()
-        if inspect.isfunction(function_of(test)) and not has_mark(test, "_pytestfixturefunction")
-    }
+def _is_test(name: str, value: Any) -> bool:
+    is_function = inspect.isfunction(function_of(value))
+    return name.startswith("test") and is_function and not has_mark(value, "_pytestfixturefunction")
 
 
 def tests_of(cls: type) -> dict[str, Any]:
-    """Inherited and hidden ones included."""
-    return {name: test for name, (_, test) in _definitions(cls).items()}
+    """Inherited and hidden ones included, those of base classes first."""
+    members = {}
+    for owner in reversed(cls.__mro__):
+        for name, value in vars(owner).items():
+            if not isinstance(value, _Hidden):
+                source_name, source = getattr(value, GENERATED, (None, None)) if _is_test(name, value) else (None, None)
+                members[name] = source if source_name == name else value  # A case may have taken its source's place.
+            elif value.test is not None:
+                members[name] = value.test
+    return {name: value for name, value in members.items() if _is_test(name, value)}
 
 
 def hide(cls: type, names: list[str]) -> None:
-    """A base class keeps its test, since others may inherit it too, unless it would be collected there and fail."""
-    definitions = _definitions(cls)
+    """A base class keeps its tests, since others may inherit them too, unless they are bound to fail there."""
     for name in names:
-        owner, test = definitions[name]
-        needs_arguments = has_mark(test, PARAMETRIZERS) or "device" in inspect.signature(function_of(test)).parameters
-        if owner is cls or (issubclass(owner, unittest.TestCase) and needs_arguments):
-            setattr(owner, name, _Hidden(owner, name, test))
-        if owner is not cls:
-            setattr(cls, name, _Hidden(cls, name, None))
+        if not isinstance(vars(cls).get(name), _Hidden):
+            setattr(cls, name, _Hidden(cls, name, vars(cls).get(name)))
+    for base in cls.__mro__[1:]:
+        for name, value in list(vars(base).items()) if issubclass(base, unittest.TestCase) else ():
+            if _is_test(name, value) and _needs_arguments(value) and not callable(getattr(cls, name)):
+                setattr(base, name, _Hidden(base, name, value))
+
+
+def _needs_arguments(test: Any) -> bool:
+    device = inspect.signature(function_of(test)).parameters.get("device")
+    return has_mark(test, PARAMETRIZERS) or (device is not None and device.default is device.empty)

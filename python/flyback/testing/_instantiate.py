@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import textwrap
 from collections.abc import Iterable, Iterator, MutableMapping
 from typing import Any, TypeVar
 
@@ -26,7 +27,7 @@ def instantiate_device_type_tests(
     """
     generic = generic_test_class
     tests = _checked_tests(generic)
-    with _naming(f"{generic.__qualname__} ({', '.join(tests)})" if len(tests) == 1 else generic.__qualname__):
+    with _naming(f"{generic.__qualname__} ({textwrap.shorten(', '.join(tests), 80)})"):
         devices = select_devices(only_for, except_for)
     classes = {}
     for device in devices:
@@ -45,7 +46,7 @@ def instantiate_parametrized_tests(generic_cls: _Class) -> _Class:
     tests = {
         name: test
         for name, test in _checked_tests(generic_cls).items()
-        if has_mark(test, PARAMETRIZERS) or has_mark(test, GENERATED)
+        if has_mark(test, PARAMETRIZERS) or has_mark(test, GENERATED) or not callable(getattr(generic_cls, name))
     }
     expanded = _expand(generic_cls, generic_cls, tests, None)
     hide(generic_cls, list(tests))
@@ -78,6 +79,7 @@ def _expand(generic: type, cls: type, tests: dict[str, Any], device: str | None)
                 if hasattr(cls, name) and name not in tests:
                     raise ValueError(f"one of its cases would share the name {name} with a member of the class")
                 expanded[name], sources[name] = specialize(cls, test, name, case, device), generic_name
+                setattr(expanded[name], GENERATED, (generic_name, test))
     return expanded
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from inspect import Parameter
 from typing import Any
 
-from flyback.testing._generic_tests import GENERATED, function_of, running
+from flyback.testing._generic_tests import function_of, running
 from flyback.testing._names import is_op
 from flyback.testing._op_info import OpInfo
 from flyback.testing._parametrize import PARAMETRIZERS, Case
@@ -70,7 +70,6 @@ def specialize(cls: type, test: Any, name: str, case: Case, device: str | None) 
     result.__name__, result.__qualname__ = name, f"{cls.__qualname__}.{name}"
     result.__signature__ = signature.replace(parameters=left)
     vars(result).pop(PARAMETRIZERS, None)
-    setattr(result, GENERATED, True)
     if not issubclass(cls, unittest.TestCase):
         mark_for_pytest(result)
     return result
