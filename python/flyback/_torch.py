@@ -1,6 +1,7 @@
 """Every use of a private PyTorch name, so that a new release breaks one file at most."""
 
 import contextlib
+import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +11,8 @@ from typing import Any
 import sympy  # type: ignore[import-untyped]
 import torch
 from torch._decomp import get_decompositions
+from torch._decomp.decompositions import upsample_compute_output_size
+from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo import eval_frame, pgo
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import BackendCompilerFailed
@@ -18,18 +21,31 @@ from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOu
 from torch._guards import TracingContext, detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import is_contiguous_or_false, suggest_memory_format
+from torch._subclasses import fake_impls
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from flyback._core import CompiledGraph, InputError
 
-__all__ = ["HigherOrderOperator", "OpOverload", "get_decompositions", "pytree", "suggest_memory_format"]
+__all__ = [
+    "HigherOrderOperator",
+    "OpOverload",
+    "get_decompositions",
+    "no_python_dispatcher",
+    "pytree",
+    "suggest_memory_format",
+    "upsample_compute_output_size",
+]
 
 Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 
 # A key of the output node's metadata: see AtenGraph::views_of_inputs.
 VIEWS_OF_INPUTS = "flyback_views_of_inputs"
+
+# The calls that stand for a `with` block in Dynamo's graphs.
+MODE_ENTRIES = {"_enter_autocast": "torch.autocast", "_enter_inference_mode": "torch.inference_mode"}
+MODE_EXITS = {"_exit_autocast", "_exit_inference_mode"}
 
 
 def through_aot_autograd(
@@ -117,6 +133,58 @@ def c_function_of(op: OpOverload) -> Callable[..., Any]:
     return op._op
 
 
+def divert_decomposition(op: OpOverload, applies: Callable[[], bool], kernel: Callable[..., Any]) -> None:
+    """While `applies()`, call `kernel` where the Python dispatcher would decompose `op` ahead of autograd.
+
+    It may return NotImplemented to have the op decomposed after all.
+    """
+
+    def choose(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = kernel(*args, **kwargs) if applies() else NotImplemented
+        return original(*args, **kwargs) if result is NotImplemented else result
+
+    for key in (torch.DispatchKey.Autograd, torch.DispatchKey.CompositeImplicitAutograd):
+        if key in op.py_kernels:
+            op.py_kernels[key] = functools.partial(choose, op.py_kernels[key])
+    op._dispatch_cache.clear()
+
+
+def add_missing_meta(op: OpOverload, meta: Callable[..., Any]) -> None:
+    """Let an op be traced with symbolic sizes, which its shape function in C++ refuses."""
+
+    def choose(*args: Any) -> Any:
+        sizes = [size for arg in pytree.tree_leaves(args) for size in getattr(arg, "shape", [arg])]
+        is_symbolic = any(isinstance(size, torch.SymInt) for size in sizes)
+        return meta(*args) if is_symbolic else op._op_dk(torch.DispatchKey.Meta, *args)
+
+    if torch.DispatchKey.Meta not in op.py_kernels:
+        op.py_impl(torch.DispatchKey.Meta)(choose)
+
+
+@contextlib.contextmanager
+def fake_results_corrected(corrections: dict[OpOverload, Callable[..., Any]]) -> Iterator[None]:
+    """Trace each op with its correction, which takes the usual way and then the op's arguments.
+
+    The change is process-wide, so this is for use under Dynamo's compile lock.
+    """
+    table = fake_impls.op_implementations_dict
+    usual = {op: table[op] for op in corrections}
+
+    def corrected(mode: Any, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+        return corrections[op](functools.partial(usual[op], mode, op), *args, **kwargs)
+
+    table.update(dict.fromkeys(corrections, corrected))
+    try:
+        yield
+    finally:
+        table.update(usual)
+
+
+def check(condition: bool, message: Callable[[], str]) -> None:
+    """Raise a RuntimeError unless it holds. A condition that depends on data is left to run time."""
+    torch._check(condition, message)
+
+
 def device_of(tensor: torch.Tensor) -> torch.device:
     return tensor.fake_device if isinstance(tensor, FakeTensor) else tensor.device
 
@@ -199,6 +267,20 @@ def traced_value(shape_env: Any, expression: sympy.Expr) -> int | None:
     """What the expression came to when it was traced, or None if it depends on data."""
     value = expression.xreplace(shape_env.backed_var_to_val)
     return int(value) if sympy.sympify(value).is_Integer else None
+
+
+def backend_named(name: str) -> Compiler:
+    try:
+        return torch._dynamo.lookup_backend(name)
+    except torch._dynamo.exc.InvalidBackend:
+        raise InputError(f"no backend is named {name!r}; there are {torch.compiler.list_backends(())}") from None
+
+
+def error_of_backend(error: Exception) -> Exception | None:
+    """What a backend or its code raised, without Dynamo's wrapper. None if Dynamo itself gave up."""
+    if isinstance(error, BackendCompilerFailed):
+        return error.inner_exception
+    return None if isinstance(error, torch._dynamo.exc.TorchDynamoException) else error
 
 
 def original_callable(function: Callable[..., Any]) -> Callable[..., Any]:
