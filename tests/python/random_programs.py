@@ -1,28 +1,36 @@
-"""Makes random PyTorch programs whose values are all small integers, so that any correct run gives exactly eager's."""
+"""Makes random PyTorch programs whose values are small integers, NaN or infinite, so that a correct run is exact."""
 
+import contextlib
 import math
 import random
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 FLOATS = ["torch.float32"] * 4 + ["torch.float64", "torch.bfloat16", "torch.float16"]
-DTYPES = [*FLOATS, "torch.int64", "torch.int32", "torch.int16"]
+DTYPES = [*FLOATS, "torch.int64", "torch.int32", "torch.int16", "torch.uint8", "torch.bool"]
 LARGEST_VALUE = 255  # bfloat16 holds every integer up to this
 LARGEST_PARTIAL_SUM = 2**24
 MOST_ELEMENTS = 1 << 22
 SCOPE = {"torch": torch, "F": F}
 
 
-def tensor(seed, sizes, order, step, offset, dtype, device):
+def tensor(seed, sizes, order, step, offset, dtype, non_finite, device):
     """Has its dims in memory in the given order, with `step` between neighbours, and starts at `offset`."""
     generator = torch.Generator().manual_seed(seed)
-    storage = torch.randint(-4, 5, (offset + step * math.prod(sizes) + 3,), generator=generator).to(device, dtype)
+    low, high = {torch.bool: (0, 2), torch.uint8: (0, 9)}.get(dtype, (-4, 5))
+    length = offset + step * math.prod(sizes) + 3
+    storage = torch.randint(low, high, (length,), generator=generator, dtype=torch.int8).to(dtype)
+    if non_finite and dtype.is_floating_point:
+        # About one in a row, so that some results of a reduction meet one and others do not.
+        places = torch.randint(length, (2 + math.isqrt(length) // 2,), generator=generator).unique()
+        storage[places] = torch.tensor(non_finite, dtype=dtype)[places % len(non_finite)]
     strides = [0] * len(sizes)
     for dim in reversed(order):
         strides[dim], step = step, step * max(sizes[dim], 1)
-    return storage.as_strided(sizes, strides, offset)
+    return storage.to(device).as_strided(sizes, strides, offset)
 
 
 @dataclass
@@ -30,7 +38,7 @@ class Program:
     seed: int
     source: str
     calls: list  # for each call, the arguments of `tensor` for each input
-    dynamic: bool
+    dynamic: bool | None  # as torch.compile takes it: with None, a size turns dynamic once it has changed
 
     def function(self):
         scope = dict(SCOPE)
@@ -49,12 +57,30 @@ class Unsuitable(Exception):
     pass
 
 
+class OnlyDefinedResults(TorchDispatchMode):
+    """Refuses NaN and infinity in a cast to an integer, which is undefined, and in a matrix library's hands."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result, name = op(*args, **(kwargs or {})), op.overloadpacket.__name__
+        if name in ("_to_copy", "copy_") and not (result.is_floating_point() or result.dtype == torch.bool):
+            operands = args[-1:] if name == "_to_copy" else args[1:2]
+        else:
+            operands = args if name in ("mm", "bmm", "addmm", "mv", "addmv", "dot") else ()
+        if not all(operand.isfinite().all() for operand in operands if isinstance(operand, torch.Tensor)):
+            raise Unsuitable
+        return result
+
+
 class Writer:
     """Adds one line at a time, and keeps it if it runs in eager, with small values, for every call."""
 
     def __init__(self, seed):
         self.seed, self.random = seed, random.Random(seed)
-        self.dynamic = self.chance(0.25)
+        (self.dynamic,) = self.random.choices([False, True, None], [82, 13, 5])
+        nan, inf = math.nan, math.inf
+        self.non_finite = (
+            self.pick((nan, inf, -inf), (nan, inf, -inf), (inf, -inf), (nan,)) if self.chance(0.35) else ()
+        )
         self.lines, self.names, self.unused = [], [], []
         self.calls = self.choose_inputs()
         self.inputs = [f"x{i}" for i in range(len(self.calls[0]))]
@@ -67,31 +93,49 @@ class Writer:
     def pick(self, *choices):
         return self.random.choice(choices)
 
-    def choose_inputs(self):
+    def choose_sizes(self):
         pick, kind = self.pick, self.random.random()
-        if kind < 0.12:
-            sizes = list(pick((2, 140001), (3, 131072), (4100, 257), (2048, 512), (40, 60, 64), (300007,)))
-        elif kind < 0.3:
-            sizes = [pick(16, 33, 64, 96, 130), pick(8, 48, 67, 256, 1030)]
-        else:
-            sizes = [pick(1, 2, 3, 4, 4, 5, 6, 6, 8, 12, 17, 32) for _ in range(pick(1, 2, 2, 3, 3, 4))]
-            if self.chance(0.08):
-                sizes[self.random.randrange(len(sizes))] = 0
-        variants = [sizes]
+        if kind < 0.06:
+            return list(pick((2, 140001), (3, 131072), (4100, 257), (1024, 512), (40, 60, 64), (300007,)))
+        if kind < 0.26:
+            return [pick(16, 33, 64, 96, 130), pick(8, 48, 67, 256, 1030)]
+        sizes = [pick(1, 2, 3, 4, 4, 5, 6, 6, 8, 12, 17, 32) for _ in range(pick(1, 2, 2, 3, 3, 4))]
+        if self.chance(0.08):
+            sizes[self.random.randrange(len(sizes))] = 0
+        return sizes
+
+    def sizes_of_each_call(self):
+        sizes = self.choose_sizes()
+        if self.dynamic is False:
+            return [sizes, sizes] if self.chance(0.3) else [sizes]  # the second at other addresses
+
+        def changed(moving):
+            change = {size: self.pick(size + 1, size + 16, max(size // 2, 2)) for size in moving if size > 1}
+            return [change.get(size, size) for size in sizes]
+
         if self.dynamic:
-            change = {size: size if size < 2 else pick(size + 1, size + 16, max(size // 2, 2)) for size in sizes}
-            variants.append([change[size] for size in sizes])
-        elif self.chance(0.3):
-            variants.append(sizes)  # at other addresses
-        calls, usual = [[] for _ in variants], pick(*DTYPES)
+            variants = [sizes, changed(sizes)]
+        else:  # The second call makes a size dynamic, and the third uses that graph.
+            moving = [max(sizes), self.pick(*sizes)]
+            variants = [sizes, changed(moving), changed(moving)]
+        if self.chance(0.3):
+            shrunk, least = self.pick(*sizes), self.pick(0, 1)
+            variants.append([least if size == shrunk else size for size in sizes])
+        return variants
+
+    def choose_inputs(self):
+        pick, variants = self.pick, self.sizes_of_each_call()
+        sizes = variants[0]
+        calls, usual = [[] for _ in variants], pick(*(FLOATS if self.non_finite else DTYPES))
         for index in range(pick(1, 2, 2, 3)):
             dims = [dim if index == 0 or self.chance(0.85) else None for dim in range(len(sizes))]
             dims = dims[pick(0, 0, 0, 1) if index else 0 :]
             order = self.random.sample(range(len(dims)), len(dims)) if self.chance(0.25) else list(range(len(dims)))
-            step, dtype = pick(*[1] * 9, 2), eval(usual if self.chance(0.7) else pick(*DTYPES), SCOPE)
+            step, dtype = pick(*[1] * 9, 2), eval(usual if index == 0 or self.chance(0.6) else pick(*DTYPES), SCOPE)
             for call, variant in zip(calls, variants, strict=True):
                 shape = [1 if dim is None else variant[dim] for dim in dims]
-                call.append((self.random.randrange(1000), shape, order, step, pick(0, 0, 0, 1, 3, 16), dtype))
+                offset = pick(0, 0, 0, 1, 3, 16)
+                call.append((self.random.randrange(1000), shape, order, step, offset, dtype, self.non_finite))
         return calls
 
     def replay(self):
@@ -127,7 +171,14 @@ class Writer:
         return self.pick(*choices)
 
     def full(self, x):
-        return f"{self.like(x)}.to({x}.dtype).expand({x}.shape)"
+        return self.converted(self.like(x), self.value(x).dtype, x)
+
+    def converted(self, expression, dtype, x):
+        """To `dtype` and the shape of `x`. A step that changes nothing is mostly left out, as tracing it takes time."""
+        name, anyway = expression.split(".")[0], self.chance(0.1)
+        cast = f".to({dtype})" if anyway or self.value(name).dtype != dtype else ""
+        broadcasts = name == expression and any(scope[name].shape != scope[x].shape for scope in self.scopes)
+        return expression + cast + (f".expand({x}.shape)" if anyway or broadcasts else "")
 
     def positions(self, x, dim, distinct=False):
         size = f"{x}.shape[{dim}]"
@@ -138,7 +189,7 @@ class Writer:
         return f"(({steps} * {self.pick(1, 3, 7)} + 2) % {size})"
 
     def loaded_positions(self, x, dim):
-        return f"({self.like(x)}.long().expand({x}.shape) % {x}.shape[{dim}])"
+        return f"({self.converted(self.like(x), torch.int64, x)} % {x}.shape[{dim}])"
 
     def subscript(self, x):
         parts = [":", ":", ":", "1:", ":-1", "::2", "1::3", ":1", "2:5", "0", "-1", "-2:"]
@@ -146,6 +197,12 @@ class Writer:
 
     def pointwise(self, x):
         y, z, pick = self.like(x), self.like(x), self.pick
+        if self.non_finite and self.chance(0.3):
+            return pick(
+                f"{x}.nan_to_num(1, 2, -3)", f"{x}.isnan() | {y}.isinf()", f"torch.where({x}.isfinite(), {x}, {y})",
+                f"{x}.clamp(-2, 3)", f"torch.fmin({x}, {y})", f"torch.minimum({x}, {y})", f"{x} * 0", f"{x} - {x}",
+                f"~({x} <= {y})", f"{x} != {x}", f"{x}.bool()", f"{x}.sign()", f"{x}.clamp({y}, {z})",
+            )  # fmt: skip
         return pick(
             f"{x} + {y}", f"{y} - {x}", f"{x} * {y}", f"torch.maximum({x}, {y})", f"{x} * 2 + 1", f"-{x}",
             f"{x}.abs()", f"{x}.relu()", f"torch.where({y} > 0, {x}, {z})", f"({x} < {y}).to({x}.dtype)",
@@ -259,12 +316,14 @@ class Writer:
         values = [scope[name] for scope in self.scopes]
         if any(value.numel() > MOST_ELEMENTS or value.dim() > 5 for value in values):
             raise Unsuitable
-        return max(value.double().abs().max().item() if value.numel() else 0 for value in values)
+        sizes = [value.float().abs().nan_to_num_(0, 0) for value in values if value.numel()]
+        return max((size.max().item() for size in sizes), default=0)
 
     def run(self, line):
         try:
-            for scope in self.scopes:
-                exec(line, scope)
+            with OnlyDefinedResults() if self.non_finite else contextlib.nullcontext():
+                for scope in self.scopes:
+                    exec(line, scope)
         except (RuntimeError, TypeError, IndexError, ValueError, ZeroDivisionError) as error:
             raise Unsuitable from error
 
@@ -277,9 +336,9 @@ class Writer:
             x = self.inputs[0]
         expression = kind(x)
         self.run(f"{name} = {expression}")
-        if self.largest(name) > 15:
+        if (largest := self.largest(name)) > 15:
             is_half = self.value(name).dtype in (torch.bfloat16, torch.float16)
-            if self.largest(name) > (LARGEST_VALUE if is_half else LARGEST_PARTIAL_SUM // 16):
+            if largest > (LARGEST_VALUE if is_half else LARGEST_PARTIAL_SUM // 16):
                 raise Unsuitable
             expression = f"({expression}).fmod(11)"
             self.run(f"{name} = {expression}")
@@ -299,7 +358,7 @@ class Writer:
         self.lines.append(line)
 
     def write(self):
-        length, mutations = self.random.randint(4, 14), self.pick(0, 0.15, 0.35)
+        length, mutations = self.pick(3, 4, 4, 5, 5, 6, 6, 7, 8, 9, 14), self.pick(0, 0.15, 0.35)
         for _ in range(20 * length):
             if len(self.lines) == length:
                 break
