@@ -10,7 +10,9 @@ from flyback._attention import lift_row_masks
 from flyback._compile import compile_graph
 from flyback._decompositions import decompositions
 from flyback._options import Options, parse_options
-from flyback._stride_repairs import repair_interpolation, scatter_repairs
+from flyback._stride_repairs import stride_repairs
+from flyback._type_repairs import traced_types_repaired
+from flyback._upsampling import upsampling_kept_whole
 
 
 def backend(
@@ -28,8 +30,8 @@ def backend_around(compiler: _torch.Compiler) -> _torch.Compiler:
     """A backend that gives each ATen graph, forward or backward, to `compiler`."""
 
     def flyback(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        repair_interpolation(gm)
         lift_row_masks(gm)
-        return _torch.through_aot_autograd(gm, example_inputs, compiler, decompositions() | scatter_repairs())
+        with upsampling_kept_whole(), traced_types_repaired():
+            return _torch.through_aot_autograd(gm, example_inputs, compiler, decompositions() | stride_repairs())
 
     return flyback

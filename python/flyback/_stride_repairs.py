@@ -4,21 +4,31 @@ import functools
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from flyback import _torch
 
 
-def scatter_repairs() -> dict[Any, Any]:
-    """Decompositions for scatters into a broadcast tensor, whose results are traced as broadcast too."""
+def stride_repairs() -> dict[Any, Any]:
+    """Decompositions that apply only where the traced strides would be wrong."""
     aten = torch.ops.aten
     scatters = (aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default)
-    return {op: functools.partial(_scatter_into_a_copy, op) for op in scatters}
+    repairs = {op: functools.partial(_scatter_into_a_copy, op) for op in scatters}
+    for op in (aten.channel_shuffle.default, aten.max_unpool2d.default):
+        repairs[op] = functools.partial(_keep_channels_last, op)
+    return repairs
+
+
+def _keep_channels_last(op: _torch.OpOverload, x: torch.Tensor, *args: Any) -> Any:
+    """The CPU's kernel keeps that layout, and the result is traced as contiguous."""
+    layout = _torch.suggest_memory_format(x)
+    if not x.is_cpu or layout == torch.contiguous_format or _torch.is_known_contiguous(x):
+        return NotImplemented
+    return op(x.contiguous(), *args).contiguous(memory_format=layout)
 
 
 def _scatter_into_a_copy(op: _torch.OpOverload, base: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """A scatter into a broadcast tensor is traced as broadcast too."""
     if not _is_broadcast(base):
         return NotImplemented
     copy = base.clone()
@@ -30,19 +40,3 @@ def _is_broadcast(tensor: torch.Tensor) -> bool:
         statically_known_true(stride == 0) and not statically_known_true(size <= 1)
         for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
     )
-
-
-def repair_interpolation(gm: GraphModule) -> None:
-    """Keep a channels-last volume so. PyTorch decomposes the op too early for a decomposition of ours to apply."""
-    nodes = gm.graph.find_nodes(op="call_function", target=F.interpolate)
-    for node in nodes:
-        node.target = _interpolate_keeping_layout
-    if nodes:
-        gm.recompile()
-
-
-def _interpolate_keeping_layout(input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    result = F.interpolate(input, *args, **kwargs)
-    if input.dim() == 5 and _torch.suggest_memory_format(input) == torch.channels_last_3d:
-        return result.contiguous(memory_format=torch.channels_last_3d)
-    return result

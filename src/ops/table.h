@@ -41,6 +41,7 @@ const Table& lowerings();
 
 // One for each family's file.
 void add_activations(Table& table);
+void add_bessel(Table& table);
 void add_convolution(Table& table);
 void add_factories(Table& table);
 void add_foreach(Table& table);
@@ -49,12 +50,15 @@ void add_indexing(Table& table);
 void add_losses(Table& table);
 void add_matmul(Table& table);
 void add_norms(Table& table);
+void add_patches(Table& table);
 void add_pointwise(Table& table);
+void add_polynomials(Table& table);
 void add_pooling(Table& table);
 void add_rearrangements(Table& table);
 void add_reductions(Table& table);
 void add_scans(Table& table);
 void add_scatters(Table& table);
+void add_searching(Table& table);
 void add_special(Table& table);
 void add_upsampling(Table& table);
 void add_views(Table& table);
