@@ -3,15 +3,19 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from contract import Comparison
+
+from flyback.testing import assert_close, assert_compiles, instantiate_device_type_tests, parametrize, subtest
 
 NAN, INF = float("nan"), float("inf")
-CASES = []
+CASES, CASES_WITH_BAD_CALLS = [], []
 
 
-def case(**flags):
+def case(*, raises=False, name=None, **flags):
+    """With `raises`, eager rejects some of the calls. The other flags are those of assert_compiles."""
+
     def register(build):
-        CASES.append(pytest.param(build, flags, id=build.__name__))
+        group = CASES_WITH_BAD_CALLS if raises else CASES
+        group.append(subtest((build, flags), name=name or build.__name__))
         return build
 
     return register
@@ -245,7 +249,7 @@ def reversed_repeats_any_size(device):
     return fn, [(torch.randn(s, device=device),) for s in [(3, 3), (5, 5), (4, 7), (9, 2), (1, 6)]]
 
 
-@case()
+@case(fallbacks=2)
 def random_draws_stay_apart(device):
     """RNG: two alike draws are independent, and one draw used twice is the same."""
 
@@ -271,6 +275,298 @@ def independent_small_reductions(device):
     return fn, [tuple(torch.randn(s, device=device) for s in call) for call in shapes]
 
 
+# Other members of the same kinds, in the same order.
+
+
+@case(dynamic=True, exact=True)
+def updates_from_shifted_and_transposed_self(device):
+    def fn(square, line, other, order):
+        before = line[1:] * 1
+        square.copy_(square.t() + square.roll(1, 0))
+        square[0] += square.sum(0)
+        line[1:] = line[:-1] + 1
+        line[order] = line * 2
+        kept = other.clone()
+        other.copy_(line)
+        line.copy_(kept)
+        return before, square.diagonal()
+
+    def call(n):
+        square, lines = torch.randint(9, (n, n), device=device), torch.randn(2, 3 * n, device=device)
+        return square, lines[0].clone(), lines[1].clone(), torch.randperm(3 * n, device=device)
+
+    return fn, [call(19), call(70)]
+
+
+@case(exact=True)
+def neutral_rearrangements_give_fresh_tensors(device):
+    def fn(x, flags):
+        y = x + 1
+        copies = x.clone(), x.repeat(1, 1), torch.cat([x]), F.pad(x, (0, 0)), x.roll(0), x.flip(0), x.sum(0, True)
+        neutral = x / 1, x**1, x.neg().neg(), flags & flags, ~~flags, flags.long().round()
+        return *copies, *neutral, y, x + 1, y.view(-1), y.clone(), x.contiguous(), x.float()
+
+    return fn, [(torch.randn(1, 5, device=device), torch.rand(7, device=device) < 0.5)]
+
+
+@case(dynamic=True)
+def other_ops_keep_layout(device):
+    def fn(image, bias):
+        pooled = F.max_pool2d(image, 2), F.avg_pool2d(image, 2), F.pad(image, (1, 0)), torch.cat([image, image], 1)
+        alike = image.half(), torch.zeros_like(image), bias + image, image.flip(2), image.cumsum(1), image.softmax(1)
+        return *pooled, *alike, torch.where(bias > 0, image, 0.0)
+
+    def call(size):
+        return torch.randn(2, size, 6, 3, device=device).movedim(-1, 1), torch.randn(3, 1, 1, device=device)
+
+    return fn, [call(4), call(9)]
+
+
+@case(exact=True)
+def nan_in_pointwise_extremes_and_long_rows(device):
+    def fn(x, y):
+        pointwise = x.maximum(y), y.minimum(x), x.fmax(y), x.clamp(-1, 1), y.clamp(min=x), x.relu(), ~(x < y), x * 0
+        return *pointwise, *x.aminmax(dim=1), *x.min(1), x.argmax(), x.t().argmin(0), F.max_pool1d(x, 3)
+
+    def call(length, dtype):
+        x, y = torch.randn(2, 4, length, device=device).to(dtype)
+        x[0, -1] = x[1, 2] = x[1, length // 2] = y[2, 0] = NAN
+        x[2, 1], x[3] = INF, -INF
+        return x, y
+
+    return fn, [call(70001, torch.float32), call(19, torch.bfloat16)]
+
+
+@case(grad=True)
+def gradients_at_ties_and_kinks(device):
+    def fn(x, y):
+        return x.amax(1), x.max(), x.maximum(y), x.abs(), x.relu(), x.clamp(-1, 1), x.prod(1), (x * y).norm(dim=0)
+
+    x, y = (torch.randint(-1, 2, (5, 9), device=device).float() for _ in range(2))
+    x[:, 0] = 0
+    return fn, [(x.requires_grad_(), y.requires_grad_())]
+
+
+@case(exact=True)
+def other_ops_on_signed_zeros(device):
+    def fn(x):
+        arithmetic = 0 - x, -x, x - 0.0, x * 0, x * -0.0, x - x, -(x - x), x + -0.0, x.abs(), x.sqrt().nan_to_num() * 0
+        rounding = x.ceil(), x.round(), x.fmod(1), x // 1, x.sign(), torch.ones_like(x).copysign(x)
+        return *arithmetic, *rounding, torch.where(x > 0, 0.0, -0.0), F.pad(x, (1, 0), value=-0.0), x[:, None].sum(1)
+
+    x = torch.tensor([-0.0, 0.0, -0.25, 0.25, -2.0, 2.0, -0.5] * 3, device=device)
+    return fn, [(x,), (x.bfloat16(),)]
+
+
+@case(dynamic=True, exact=True)
+def division_at_the_limits_and_of_sizes(device):
+    def fn(a, b):
+        offset = 3 - a.shape[1]
+        by_constants = a // 4, a // -8, a % 8, a.div(-4, rounding_mode="trunc"), a.fmod(-3)
+        return (
+            a // b,
+            a % b,
+            *by_constants,
+            a + offset // 4,
+            a + offset % 5,
+            torch.arange(offset, 3, device=a.device) // 3,
+        )
+
+    def call(dtype, repeats):
+        info = torch.iinfo(dtype) if not dtype.is_floating_point else torch.iinfo(torch.int16)
+        a = torch.tensor([info.min + 1, info.max, -9, 9, 0, -8] * repeats, dtype=dtype, device=device)
+        return a.expand(4, -1), torch.tensor([[-1], [2], [-7], [info.max]], dtype=dtype, device=device)
+
+    return fn, [call(torch.int64, 2), call(torch.int64, 3), call(torch.int8, 3), call(torch.float32, 2)]
+
+
+@case(exact=True)
+def promotion_in_comparisons_and_among_tensors(device):
+    def fn(big, u, s, flags, half):
+        compared = big == 16777216.0, big > big.float(), u > s, u == -1, u < 300, half == 0.1, half.float() == 0.1
+        mixed = u + s, flags + flags, flags * 2, flags + 0.5, u / 2, half + half.bfloat16(), torch.cat([u, s, flags])
+        return *compared, *mixed, u.sum(), flags.sum(), s.maximum(u), u.clone().add_(big)
+
+    steps = torch.arange(-5, 6, device=device)
+    return fn, [(steps + 2**24, steps.to(torch.uint8), steps.to(torch.int8), steps > 0, (steps / 10).half())]
+
+
+@case(exact=True)
+def wider_integers_wrap_too(device):
+    def fn(short, word, byte):
+        grown = (short * 300).long(), (word * word).double(), word + 1 > word, (word << 3) >> 3, word.abs() < 0
+        reduced = byte.sum(dtype=torch.uint8).long(), byte.cumsum(0, dtype=torch.int8) > 0, word.sum(), word.prod()
+        return *grown, *reduced, word.short().long(), (byte**3).float(), (~byte).int(), (byte * 2).argmax()
+
+    word = torch.tensor([2**31 - 1, -(2**31), 70000, -3] * 5, dtype=torch.int32, device=device)
+    return fn, [
+        (torch.arange(-200, 200, 21, device=device).short(), word, torch.arange(90, 255, 9, device=device).byte())
+    ]
+
+
+@case(exact=True)
+def narrowing_before_other_readers(device):
+    def fn(x, wide, store):
+        store.copy_(x)
+        narrowed = store.float() - x, x.half().isinf(), x.bfloat16() == x, x.bfloat16().argmax(1), x.bfloat16().long()
+        return *narrowed, wide - wide.float(), x.long().float(), x.bool().float(), x.bfloat16().half().float()
+
+    x = torch.randn(3, 21, device=device) * 4e4
+    x[0] = 1000 + torch.arange(21) / 32
+    return fn, [(x, x.double() / 3, torch.zeros_like(x, dtype=torch.bfloat16))]
+
+
+@case(grad=True)
+def empty_operands_forward_and_backward(device):
+    def fn(none, weight, rows, picks):
+        products = none.t() @ none, none @ weight, weight.index_add(0, picks, none[:, :4]), rows[picks].sum(0)
+        scanned = (
+            none.softmax(0),
+            none.cumsum(0),
+            none.logsumexp(0),
+            F.layer_norm(none, (6,)),
+            F.pad(none, (0, 0, 1, 1)),
+        )
+        return *products, *scanned, (none > 0).all(0), (none > 0).any(), (rows[:, None] * none).sum(1)
+
+    floats = [torch.randn(s, device=device, requires_grad=True) for s in [(0, 6), (6, 4), (2, 6)]]
+    return fn, [(*floats, torch.zeros(0, dtype=torch.int64, device=device))]
+
+
+@case(dynamic=True)
+def other_reductions_in_a_tail(device):
+    """Each op before a reduction would turn an unused lane's zero into something that counts."""
+
+    def fn(x, whole):
+        floats = (x + 1).sum(1), x.exp().mean(0), (1 / x).amin(1), x.log().neg().sum(1), (x + 1).var(1), x.softmax(1)
+        return *floats, (x != 0).all(1), (x == 0).any(1), (7 // whole).sum(1), whole.prod(1), whole.amax(0)
+
+    def call(n):
+        return torch.rand(3, n, device=device) + 0.5, torch.randint(-3, 0, (3, n), device=device).short()
+
+    return fn, [call(5), call(17), call(67)]
+
+
+def indexed_case(name, fn):
+    @case(raises=True, name=f"{name}_bounds")
+    def build(device):
+        def call(index):
+            return torch.randn(7, 3, device=device), torch.tensor([0, index, 2], device=device)
+
+        return fn, [call(6), call(7), call(-8), call(2**32 + 1), call(-1), call(5)]
+
+
+indexed_case("gather", lambda x, i: x.gather(0, i[:, None]).sum())
+indexed_case("embedding", lambda x, i: F.embedding(i, x) * 2)
+indexed_case("scatter_add", lambda x, i: x.scatter_add(0, i[:, None], x))
+indexed_case("index_add", lambda x, i: x.index_add(0, i, x[:3]))
+indexed_case("index_put", lambda x, i: x.index_put((i,), x[0]))
+indexed_case("nll_loss", lambda x, i: F.nll_loss(x.t(), i))
+
+
+@case(grad=True)
+def norms_far_from_zero(device):
+    def fn(x):
+        norms = F.layer_norm(x, x.shape[-1:]), F.group_norm(x, 2), F.batch_norm(x, None, None, training=True)
+        return *norms, *torch.var_mean(x, (0, 2)), x.logsumexp(2), x.log_softmax(2)
+
+    return fn, [((torch.randn(3, 4, 301, device=device) + 3000).requires_grad_(),)]
+
+
+@case()
+def long_sums_keep_their_accuracy(device):
+    def fn(x, half):
+        return x.var(), x.mean(), x.view(-1, 3).var(0), half.sum(), half.mean(), half[:3000].cumsum(0)
+
+    return fn, [(torch.randn(600000, device=device) + 300, torch.ones(70001, dtype=torch.bfloat16, device=device))]
+
+
+@case(exact=True)
+def other_scan_result_types(device):
+    def fn(byte, flags, lone):
+        sums = byte.cumsum(0), byte[:1].expand(9).cumsum(0), (byte / 64).cumsum(0, dtype=torch.int32)
+        return *sums, flags.cumprod(0), byte[:9].cumprod(0), flags.cumsum(0, dtype=torch.float64), lone.cumprod(0)
+
+    byte = torch.arange(100, 250, device=device).byte()
+    return fn, [(byte, byte < 200, torch.tensor(3, dtype=torch.int8, device=device))]
+
+
+@case(dynamic=True, grad=True)
+def other_scatters_with_duplicates_read_back(device):
+    def fn(values, group):
+        zeros, spread = torch.zeros_like(values), group[:, None].expand_as(values)
+        largest = zeros.scatter_reduce(0, spread, values, "amax", include_self=False)
+        totals = zeros.index_put((group,), values, accumulate=True)
+        twice = totals.scatter_add(0, spread, totals.flip(0))
+        return values - largest[group], twice.sum(1), values[group] * totals, F.embedding(group, values)
+
+    def call(rows, groups):
+        return torch.rand(rows, 5, device=device, requires_grad=True), torch.randint(groups, (rows,), device=device)
+
+    return fn, [call(45, 1), call(700, 4)]
+
+
+@case(dynamic=True, grad=True, fallbacks=None)
+def other_pad_edges(device):
+    def fn(x):
+        modes = [F.pad(x, (2, -1), mode) for mode in ("reflect", "replicate")] + [F.pad(x, (2, 1), "circular")]
+        twice = F.pad(F.pad(x, (2, -2), value=1.0), (-1, 3), value=5.0)
+        return *modes, twice, F.pad(x.exp(), (1, 1)).sum(1), F.pad(x, (1, -3)).cos(), F.pad(x, (-2, 0)) @ x[:, 2:].t()
+
+    return fn, [(torch.randn(3, n, device=device, requires_grad=True),) for n in (5, 18)]
+
+
+@case(dynamic=True, grad=True)
+def other_overwritten_gradients(device):
+    def fn(canvas, patch, rows):
+        edited = canvas * 2
+        edited[:, 1::2] = patch[0]
+        edited[0].mul_(patch[1])
+        edited.diagonal().zero_()
+        replaced = canvas.index_copy(0, rows, canvas[:2] * 3), canvas.index_fill(0, rows, 1.0)
+        return edited.sum(), *(x.sum(1) for x in replaced), canvas.masked_fill(canvas > 0, 0).mean(0)
+
+    def call(n):
+        floats = (torch.randn(s, device=device, requires_grad=True) for s in [(4, n), (3,)])
+        return *floats, torch.tensor([3, 1], device=device)
+
+    return fn, [call(7), call(12)]
+
+
+@case(dynamic=None, exact=True)
+def other_index_arithmetic_as_sizes_change(device):
+    def fn(x):
+        n = x.shape[1]
+        halves = torch.cat([x[:, n // 2 :], x[:, : n // 2] + 1], 1)
+        return halves.t().flatten()[-5::2], x.tile(2, 2)[1::3, -n:].triu(n - 4), x.roll(n + 2, 1)[:, 3:50] * n
+
+    return fn, [(torch.randn(s, device=device),) for s in [(3, 3), (3, 8), (3, 2), (3, 61), (3, 1), (0, 5)]]
+
+
+@case(grad=True, fallbacks=None)
+def random_draws_broadcast_and_backward(device):
+    """Under one seed the draws are eager's, so the values can be compared."""
+
+    def fn(x):
+        row, mask = torch.randn(x.shape[1], device=x.device), torch.randint_like(x, 2)
+        return F.dropout(x, 0.5) - F.dropout(x, 0.5), x * row + row.sum(), x * mask + mask.flip(0)
+
+    return fn, [(torch.randn(9, 33, device=device, requires_grad=True),)]
+
+
+@case(dynamic=True, exact=True)
+def unrelated_outputs_of_sizes_that_part(device):
+    """The sizes are equal at first, which must not tie the kernels together."""
+
+    def fn(a, b, lone):
+        return a.amax(1), b.sum(1), a.argmin(), b > 2, a * 2, lone + 1, b.any(0), a.amin(0) + lone
+
+    def call(*shapes):
+        return *(torch.randint(5, s, device=device) for s in shapes), torch.tensor(1.5, device=device)
+
+    return fn, [call((6, 6), (6, 6)), call((6, 9), (4, 35)), call((40, 2), (2, 3))]
+
+
 def rejects(fn, args):
     """Asked on the CPU, where an error leaves the process usable."""
     try:
@@ -280,17 +576,25 @@ def rejects(fn, args):
     return False
 
 
-@pytest.mark.parametrize(("build", "flags"), CASES)
-def test_matches_eager(device, build, flags):
-    flags = dict(flags)
-    raises = flags.pop("raises", False)
-    fn, calls = build(device)
-    comparison = Comparison(fn, **flags)
-    rejected = [raises and rejects(fn, args) for args in calls]
-    assert any(rejected) == raises
-    for args, is_rejected in zip(calls, rejected, strict=True):
-        if not is_rejected:
-            assert comparison.run(*args).kernel_launches > 0
-        elif device == "cpu":  # test_bad_input.py trips the GPU's assertion, in a process of its own.
-            with pytest.raises(IndexError):
-                comparison.compiled(*args)
+class TestHardCases:
+    @parametrize("build, flags", CASES)
+    def test_matches_eager(self, device, build, flags):
+        fn, (first, *later) = build(device)
+        assert_compiles(fn, *first, then=later, **flags)
+
+    @parametrize("build, flags", CASES_WITH_BAD_CALLS)
+    def test_rejects_what_eager_does(self, device, build, flags):
+        fn, calls = build(device)
+        first, *later = [args for args in calls if not rejects(fn, args)]
+        assert_compiles(fn, *first, then=later, **flags)
+        bad = [args for args in calls if rejects(fn, args)]
+        assert bad
+        if device == "cpu":  # test_bad_input.py trips the GPU's assertion, in a process of its own.
+            compiled = torch.compile(fn, backend="flyback", fullgraph=True)
+            for args in bad:
+                with pytest.raises(IndexError):
+                    compiled(*args)
+            assert_close(compiled(*first), fn(*first))
+
+
+instantiate_device_type_tests(TestHardCases, globals())
