@@ -5,8 +5,6 @@ import tempfile
 import pytest
 import torch
 
-pytest.register_assert_rewrite("contract")
-
 
 def pytest_configure(config):
     if hasattr(config, "workerinput"):  # pytest-xdist's workers inherit the folder, and divide the cores.
@@ -21,18 +19,6 @@ def pytest_configure(config):
 def fresh_state():
     torch.compiler.reset()
     torch.manual_seed(0)
-
-
-@pytest.fixture
-def gpu():
-    if not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    return "cuda"
-
-
-@pytest.fixture(params=["cpu", "cuda"])
-def device(request):
-    return request.getfixturevalue("gpu") if request.param == "cuda" else "cpu"
 
 
 @pytest.fixture

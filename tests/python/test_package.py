@@ -6,11 +6,51 @@ import sys
 
 import pytest
 import torch
-from contract import check
+from counts import SOME
 from processes import run_python, run_script
 
 import flyback
 from flyback._cli import main
+from flyback.testing import assert_close, assert_compiles, instantiate_parametrized_tests, parametrize
+from flyback.testing._assert_compiles import counting
+
+
+@instantiate_parametrized_tests
+class TestSettings:
+    @parametrize(
+        "settings",
+        [
+            {"mode": "max-autotune"},
+            {"mode": "reduce-overhead"},
+            {"options": {"mode": "max-autotune", "fallback": "allow"}},
+        ],
+    )
+    def test_accepted_options(self, settings):
+        fn, x = lambda x: x + 1, torch.randn(5)
+        assert_compiles(fn, x, kernels=1, options=settings.get("options", settings))
+        with counting() as counts:
+            assert_close(torch.compile(fn, backend="flyback", fullgraph=True, **settings)(x), fn(x))
+        assert (counts.kernel_launches, counts.fallback_calls) == (1, 0)
+
+    @parametrize(
+        "settings,message",
+        [
+            ({"options": {"fallbak": "error"}}, "no option 'fallbak'.*'fallback', 'mode'"),
+            ({"options": {"fallback": True}}, "'fallback' cannot be True.*'allow', 'error'"),
+            ({"mode": "fastest"}, "'mode' cannot be 'fastest'.*'max-autotune'"),
+        ],
+        name_fn=lambda settings, message: "_".join(settings.get("options", settings)),
+    )
+    def test_bad_option_is_named_with_the_valid_ones(self, settings, message):
+        with pytest.raises(Exception, match=message) as raised:
+            torch.compile(lambda x: x + 1, backend="flyback", **settings)(torch.ones(2))
+        assert isinstance(raised.value.inner_exception, flyback.InputError)
+
+    @parametrize("arguments", [[], ["frobnicate"], ["cache", "purge"]])
+    def test_bad_command(self, arguments, capsys):
+        with pytest.raises(SystemExit, match="2"):
+            main(arguments)
+        assert "usage: flyback" in capsys.readouterr().err
 
 
 def test_import_loads_no_framework_and_no_gpu_library():
@@ -38,32 +78,10 @@ def test_entry_point_needs_no_import_and_loads_no_more_of_inductor_than_aot_eage
 
 
 def test_public_names():
-    assert [module.name for module in pkgutil.iter_modules(flyback.__path__) if module.name[0] != "_"] == []
-    assert {name for name in vars(flyback) if name[0] != "_"} == set(flyback.__all__) - {"__version__"}
+    assert [module.name for module in pkgutil.iter_modules(flyback.__path__) if module.name[0] != "_"] == ["testing"]
+    assert {name for name in vars(flyback) if name[0] != "_"} == {*flyback.__all__, "testing"} - {"__version__"}
     assert flyback.__version__ == importlib.metadata.version("flyback")
     assert list(flyback.stats()) == ["kernel_launches", "fallback_calls", "kernels_built", "cache_hits"]
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [{"mode": "max-autotune"}, {"mode": "reduce-overhead"}, {"options": {"mode": "max-autotune", "fallback": "allow"}}],
-)
-def test_accepted_options(settings):
-    check(lambda x: x + 1, [torch.randn(5)], kernels=1, **settings)
-
-
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"options": {"fallbak": "error"}}, "no option 'fallbak'.*'fallback', 'mode'"),
-        ({"options": {"fallback": True}}, "'fallback' cannot be True.*'allow', 'error'"),
-        ({"mode": "fastest"}, "'mode' cannot be 'fastest'.*'max-autotune'"),
-    ],
-)
-def test_bad_option_is_named_with_the_valid_ones(settings, message):
-    with pytest.raises(Exception, match=message) as raised:
-        torch.compile(lambda x: x + 1, backend="flyback", **settings)(torch.ones(2))
-    assert isinstance(raised.value.inner_exception, flyback.InputError)
 
 
 def test_doctor():
@@ -82,19 +100,12 @@ def test_doctor_names_a_missing_compiler(monkeypatch, capsys):
 
 
 def test_cache_command(empty_cache, capsys):
-    check(lambda x: x + 1, [torch.randn(5)])
+    assert_compiles(lambda x: x + 1, torch.randn(5), kernels=SOME)
     (empty_cache / "notes.txt").write_text("not an entry")
     for arguments, entries in [(["cache"], 1), (["cache", "clear"], 0), (["cache"], 0)]:
         assert main(arguments) == 0
         assert f"{empty_cache}, {entries} entries" in capsys.readouterr().out
     assert (empty_cache / "notes.txt").exists()
-
-
-@pytest.mark.parametrize("arguments", [[], ["frobnicate"], ["cache", "purge"]])
-def test_bad_command(arguments, capsys):
-    with pytest.raises(SystemExit, match="2"):
-        main(arguments)
-    assert "usage: flyback" in capsys.readouterr().err
 
 
 def test_a_plain_inference_call_runs_no_python_below_dynamo():

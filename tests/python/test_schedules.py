@@ -1,11 +1,11 @@
 """Each way of dealing a kernel to threads, with the edges at which it could go wrong."""
 
-import pytest
 import torch
 import torch.nn.functional as F
-from contract import check
+from counts import SOME
 
 import flyback
+from flyback.testing import assert_compiles, instantiate_device_type_tests, instantiate_parametrized_tests, parametrize
 
 BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 
@@ -76,32 +76,42 @@ def arguments(shapes, dtype, device):
     return tuple(torch.randn(shape, device=device).to(dtype) for shape in shapes)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_matches_eager(name, device):
-    fn, shapes, dtype, _ = CASES[name]
-    check(fn, arguments(shapes, dtype, device))
+class TestSchedules:
+    @parametrize("name", CASES, name_fn=str)
+    def test_matches_eager(self, device, name):
+        fn, shapes, dtype, _ = CASES[name]
+        assert_compiles(fn, *arguments(shapes, dtype, device), kernels=SOME)
+
+    @parametrize("name", ["odd_rows", "tiles", "warp_rows", "looped_rows", "columns", "split_columns"], name_fn=str)
+    def test_matches_eager_at_changing_sizes(self, device, name):
+        fn, shapes, dtype, _ = CASES[name]
+
+        def resized(change):
+            return [tuple(size if size == 768 else change(size) for size in shape) for shape in shapes]
+
+        sizes = [resized(lambda n: n // 16 * 16 + 16), resized(lambda n: n + 1), resized(lambda n: n // 3)]
+        first, *later = (arguments(shapes, dtype, device) for shapes in sizes)
+        assert_compiles(fn, *first, then=later, kernels=SOME, dynamic=True)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_h100_schedule_builds(name):
-    fn, shapes, dtype, words = CASES[name]
-    kernels = flyback.explain(fn, *arguments(shapes, dtype, "cpu"), target="sm_90").kernels
-    assert any(words in kernel.source.splitlines()[0] for kernel in kernels), [k.source[:80] for k in kernels]
-    assert all(kernel.binary.startswith(b"\x7fELF") for kernel in kernels)
+instantiate_device_type_tests(TestSchedules, globals())
 
 
-@pytest.mark.parametrize("name", ["odd_rows", "tiles", "warp_rows", "looped_rows", "columns", "split_columns"])
-def test_matches_eager_at_changing_sizes(name, device):
-    fn, shapes, dtype, _ = CASES[name]
-
-    def resized(change):
-        return [tuple(size if size == 768 else change(size) for size in shape) for shape in shapes]
-
-    sizes = [resized(lambda n: n // 16 * 16 + 16), resized(lambda n: n + 1), resized(lambda n: n // 3)]
-    check(fn, *(arguments(shapes, dtype, device) for shapes in sizes), dynamic=True)
+class TestGpuOnly:
+    @parametrize("columns", [5001, 5002, 5004, 5007])
+    def test_product_with_misaligned_rows(self, device, columns):
+        x, weight = arguments([(403, 64), (columns, 64)], BF16, device)
+        assert_compiles(lambda x: F.linear(x, weight.to(x.dtype)), x, kernels=0)
 
 
-@pytest.mark.parametrize("columns", [5001, 5002, 5004, 5007])
-def test_product_with_misaligned_rows(columns, gpu):
-    x, weight = arguments([(403, 64), (columns, 64)], BF16, gpu)
-    check(lambda x: F.linear(x, weight.to(x.dtype)), (x,), kernels=0)
+instantiate_device_type_tests(TestGpuOnly, globals(), only_for="cuda")
+
+
+@instantiate_parametrized_tests
+class TestBuilds:
+    @parametrize("name", CASES, name_fn=str)
+    def test_h100_schedule_builds(self, name):
+        fn, shapes, dtype, words = CASES[name]
+        kernels = flyback.explain(fn, *arguments(shapes, dtype, "cpu"), target="sm_90").kernels
+        assert any(words in kernel.source.splitlines()[0] for kernel in kernels), [k.source[:80] for k in kernels]
+        assert all(kernel.binary.startswith(b"\x7fELF") for kernel in kernels)
