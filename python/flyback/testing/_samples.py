@@ -114,7 +114,8 @@ def draw(op: Any, make_samples: Callable[[], Iterable[Any]]) -> Iterator[Any]:
         return
     tracker = _tracker.get() or _Tracker(None, "", None)
     tracker.has_asked = True
-    samples, sample = None, None
+    samples: Iterator[Any] | None = None
+    sample: Any = None
     for index in itertools.count():
         tracker.current, last = None, sample
         seed_generators(zlib.crc32(f"{op.formatted_name} {index}".encode()))
