@@ -47,7 +47,7 @@ def explain(
     parsed = parse_options(options)
     report = Report()
 
-    def compile_andrecord(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    def compile_and_record(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         imported = import_graph(gm, example_inputs)
         compiled = compile_imported(imported, parsed, target)
         record(report, compiled, imported.calls)
