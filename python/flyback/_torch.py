@@ -12,7 +12,6 @@ import sympy  # type: ignore[import-untyped]
 import torch
 from torch._decomp import get_decompositions
 from torch._decomp.decompositions import upsample_compute_output_size
-from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo import eval_frame, pgo
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import BackendCompilerFailed
@@ -32,7 +31,6 @@ __all__ = [
     "HigherOrderOperator",
     "OpOverload",
     "get_decompositions",
-    "no_python_dispatcher",
     "pytree",
     "suggest_memory_format",
     "upsample_compute_output_size",
@@ -147,6 +145,13 @@ def divert_decomposition(op: OpOverload, applies: Callable[[], bool], kernel: Ca
         if key in op.py_kernels:
             op.py_kernels[key] = functools.partial(choose, op.py_kernels[key])
     op._dispatch_cache.clear()
+
+
+def call_autograd_kernel(op: OpOverload, *args: Any) -> Any:
+    """Go on as the dispatcher would with no Python kernel. NotImplemented if the call is already past autograd."""
+    if torch._C._dispatch_tls_is_dispatch_key_excluded(torch.DispatchKey.AutogradFunctionality):
+        return NotImplemented
+    return op._op_dk(torch.DispatchKey.Autograd, *args)
 
 
 def add_missing_meta(op: OpOverload, meta: Callable[..., Any]) -> None:

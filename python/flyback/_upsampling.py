@@ -6,7 +6,7 @@ differ from eager's. Its kernels for them are wrapped once, and act as before fo
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -47,7 +47,8 @@ def _wrap_kernels() -> None:
     for name in _NAMES:
         ops = getattr(torch.ops.aten, name)
         _torch.divert_decomposition(ops.vec, _is_tracing.get, functools.partial(_by_size_or_scale, ops.default))
-        _torch.divert_decomposition(ops.default, _is_tracing.get, functools.partial(_whole, ops.default))
+        native = functools.partial(_torch.call_autograd_kernel, ops.default)
+        _torch.divert_decomposition(ops.default, _is_tracing.get, functools.partial(_whole, native))
         backward = getattr(torch.ops.aten, f"{name}_backward").default
         _torch.add_missing_meta(backward, functools.partial(_empty_gradient, name in _GRADIENTS_THAT_KEEP_LAYOUT))
 
@@ -58,13 +59,14 @@ def _by_size_or_scale(op: _torch.OpOverload, x: torch.Tensor, size: Sequence[int
     return _whole(op, x, size, *align_corners, *(scales or ()))
 
 
-def _whole(op: _torch.OpOverload, x: torch.Tensor, size: Sequence[int], *args: Any) -> Any:
+def _whole(op: Callable[..., Any], x: torch.Tensor, size: Sequence[int], *args: Any) -> Any:
     if not guard_or_false(x.numel() != 0):  # PyTorch's shape function fails on a batch that is or may be empty
         return NotImplemented
     for extent in size:
         _torch.check(extent > 0, lambda: f"Output sizes should be greater than 0, but got {size}")
-    with _torch.no_python_dispatcher():
-        result = op(x, size, *args)
+    result = op(x, size, *args)
+    if result is NotImplemented or not x.is_cuda:
+        return result
     # Eager keeps an image channels-last, but a GPU's is traced as contiguous if it has few channels.
     layout = _torch.suggest_memory_format(x)
     return result if layout == torch.contiguous_format else result.contiguous(memory_format=layout)

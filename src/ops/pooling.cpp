@@ -176,7 +176,9 @@ Value max_pool_backward(const Site& s) {
   const Value gradient = gradient_of(s);
   const Windows covers = Sliding<rank>::covers(s, s.shape(), gradient.sizes());
   const std::size_t overlap = covers.unrolled().size();
-  if (overlap == 0 || overlap > kMaxSearchedWindows) return scatter_to_maxima<rank>(s);
+  // The CPU searches quickly only with its vectors along the channels.
+  const bool is_quick = s.on_gpu() || stride_order(s.result().layout.strides).back() < covers.first_dim();
+  if (!is_quick || overlap == 0 || overlap > kMaxSearchedWindows) return scatter_to_maxima<rank>(s);
 
   Expr here = 0;
   for (int dim = covers.first_dim(); dim < gradient.rank(); ++dim) {

@@ -103,6 +103,12 @@ Value zeros_before(const Resize& r, Value gradient) {
   return full(gradient, 0, sizes);
 }
 
+// A scatter's result lies as its base does, and is best laid out as the last one will be.
+Value in_result_order(const Site& s, Value base) {
+  const Dims order = stride_order(s.result().layout.strides);
+  return base.with(s.builder().fresh_store(base.id(), dense_strides(base.sizes(), order)));
+}
+
 // How often each pixel is repeated, if that is a power of 2. Then nothing rounds, and all of eager's ways agree.
 std::optional<std::int64_t> exact_repeats(const Resize& r) {
   const std::optional<Expr> ratio = exact_div(r.to, r.from);
@@ -212,7 +218,8 @@ Value nearest_backward(const Site& s) {
     } else if (s.on_gpu()) {
       gradient = sum_runs(s, gradient, r, mode);
     } else {
-      gradient = add_along(zeros_before(r, gradient), r.dim, nearest_by_pixel(s, r, mode), gradient);
+      gradient =
+          add_along(in_result_order(s, zeros_before(r, gradient)), r.dim, nearest_by_pixel(s, r, mode), gradient);
     }
   }
   return s.on_gpu() && resizes.size() == 2 ? copy_or(s.math(0), keeps_every_size(resizes), gradient) : gradient;
@@ -263,7 +270,7 @@ Value interpolate_backward(const Site& s) {
   Value gradient = s.math(0);
   for (const Resize& r : resizes) {
     const auto [pixels, weights] = blend_of(s, r, mode);
-    Value total = zeros_before(r, gradient);
+    Value total = in_result_order(s, zeros_before(r, gradient));
     for (std::size_t k = 0; k < pixels.size(); ++k) {
       total = add_along(total, r.dim, pixels[k], along(weights[k], r.dim, gradient.rank()) * gradient);
     }

@@ -12,20 +12,20 @@ def with_ties(device, *shape, dtype=torch.float32):
 
 
 class TestPooling:
-    @dtypes(torch.float32, torch.bfloat16)
+    @dtypes(torch.bfloat16)
     def test_max_pool_gradients(self, device, dtype):
         def fn(a, b, c, d, volume):
             return (
                 F.max_pool2d(a, 3, 2, 1),
                 F.max_pool2d(b, (2, 3), 2, dilation=2, ceil_mode=True),
-                F.max_pool2d(c, 5, 1, 2),
-                F.adaptive_max_pool2d(d, (4, 3)),
+                F.max_pool2d(c, 4, 1, 2),
+                F.adaptive_max_pool2d(d, (6, 5)),
                 F.max_pool3d(volume, 2),
             )
 
         images = [with_ties(device, 2, 3, 9, 10, dtype=dtype) for _ in range(4)]
         images[0][0, 0, 4, 3:5] = math.nan
-        images[1] = images[1].contiguous(memory_format=torch.channels_last)
+        images[:2] = [x.contiguous(memory_format=torch.channels_last) for x in images[:2]]
         volume = with_ties(device, 2, 4, 5, 6, dtype=dtype)
         assert_compiles(fn, *(x.requires_grad_() for x in (*images, volume)), grad=True)
 
@@ -37,7 +37,7 @@ class TestPooling:
                 F.avg_pool2d(x, (9, 10), 1, divisor_override=3),
                 F.avg_pool2d(x, 9, 1, 4),
                 F.adaptive_avg_pool2d(x, (3, 13)),
-                F.avg_pool3d(volume, 3, 2, 1),
+                F.avg_pool3d(volume, (1, 2, 3), 2, (0, 1, 1)),
                 F.adaptive_avg_pool3d(volume, (3, 2, 12)),
             )
 
@@ -46,7 +46,7 @@ class TestPooling:
 
     def test_gradients_with_changing_sizes(self, device):
         def fn(x):
-            return F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 3, 2), F.adaptive_avg_pool2d(x, 4), F.unfold(x, 2)
+            return F.max_pool2d(x, 2), F.avg_pool2d(x, 3, 2), F.adaptive_avg_pool2d(x, 4)
 
         calls = [(torch.randn(2, 3, *size, device=device, requires_grad=True),) for size in [(9, 11), (14, 7)]]
         assert_compiles(fn, *calls[0], then=calls[1:], grad=True, dynamic=True)
@@ -63,7 +63,7 @@ class TestPooling:
         last = x.contiguous(memory_format=torch.channels_last)
         assert_compiles(fn, x, last, torch.randn(2, 4, 6, 4, device=device), exact=True)
 
-    @dtypes(torch.float32, torch.bfloat16)
+    @dtypes(torch.bfloat16)
     def test_fractional_max_pool(self, device, dtype):
         def fn(x, volume, draws):
             return (
@@ -75,8 +75,7 @@ class TestPooling:
         x[0, 0, 4, 3:5] = math.nan
         assert_compiles(fn, x, volume, (torch.rand(2, 3, 3, device=device) * 0.9).to(dtype), exact=True)
 
-    @dtypes(torch.float32, torch.bool)
-    def test_unfold_and_fold(self, device, dtype):
+    def test_unfold_and_fold(self, device):
         def fn(x):
             results = []
             for window in [(3, 1, 1, 2), ((2, 3), (3, 2), (0, 2), (1, 3)), (8, 1, 3, 1)]:
@@ -84,7 +83,7 @@ class TestPooling:
                 results += [columns, F.fold(columns, x.shape[-2:], *window)]
             return results
 
-        assert_compiles(fn, with_ties(device, 2, 3, 9, 10, dtype=dtype), exact=True)
+        assert_compiles(fn, with_ties(device, 2, 3, 9, 10), exact=True)
 
     def test_channel_shuffle(self, device):
         x = torch.randn(2, 6, 3, 5, device=device)

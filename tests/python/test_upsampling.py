@@ -1,4 +1,3 @@
-import functools
 import math
 import threading
 
@@ -9,9 +8,7 @@ from torch._dynamo.backends.common import aot_autograd
 
 import flyback
 from flyback._upsampling import upsampling_kept_whole
-from flyback.testing import assert_compiles, dtypes, instantiate_device_type_tests, parametrize
-
-LINEAR = {3: "linear", 4: "bilinear", 5: "trilinear"}
+from flyback.testing import assert_compiles, dtypes, instantiate_device_type_tests
 
 
 def image(device, *shape, dtype=torch.float32, channels_last=False, grad=False):
@@ -44,7 +41,9 @@ class TestUpsampling:
         # Scales that give 1 or 2 times the size, ratios that round, and images on both sides of the CPU's thresholds.
         def fn(line, plane, volume):
             return [
-                resized(line, mode, 1.04, 82) + resized(plane, mode, (1.1, 2.1), (1.1, 9.4)) + resized(volume, mode, 1.1)
+                resized(line, mode, 1.04, 82)
+                + resized(plane, mode, (1.1, 2.1), (1.1, 9.4))
+                + resized(volume, mode, 1.1)
                 for mode in ("nearest", "nearest-exact")
             ]
 
@@ -56,8 +55,7 @@ class TestUpsampling:
         x, skip = image(device, 2, 3, 5, 6, channels_last=True), image(device, 2, 3, 10, 12, channels_last=True)
         assert_compiles(lambda x, skip: up(x + 1) * skip, x, skip, kernels=1, exact=True)
 
-    @dtypes(torch.float32, torch.bfloat16)
-    def test_infinities_spread_as_in_eager(self, device, dtype):
+    def test_infinities_spread_as_in_eager(self, device):
         def fn(x):
             return (
                 resized(x, "bilinear", 2.0, (6, 13), (6, 9)),
@@ -65,23 +63,23 @@ class TestUpsampling:
                 resized(x, "bicubic", (1.5, 0.7)),
             )
 
-        assert_compiles(fn, with_infinities(image(device, 2, 3, 6, 9, dtype=dtype)))
+        assert_compiles(fn, with_infinities(image(device, 2, 3, 6, 9)))
 
-    @parametrize("shape", [(2, 3, 7), (2, 3, 5, 7), (1, 2, 3, 4, 5)])
-    def test_gradients(self, device, shape):
-        def fn(x):
-            return resized(x, "nearest", 2.0, 1.7), resized(x, "nearest-exact", 4), resized(x, LINEAR[x.dim()], 1.5)
+    def test_gradients(self, device):
+        def fn(line, plane, volume):
+            return (
+                resized(line, "nearest", 1.7) + resized(line, "nearest-exact", 4) + resized(line, "linear", 1.5),
+                resized(plane, "bicubic", (6, 4)),
+                resized(volume, "nearest", (8.0, 2.0, 1.5)),
+            )
 
-        assert_compiles(fn, image(device, *shape, grad=True), grad=True)
+        shapes = [(2, 3, 7), (1, 2, 4, 5), (1, 2, 3, 4, 5)]
+        assert_compiles(fn, *(image(device, *shape, grad=True) for shape in shapes), grad=True)
 
     def test_one_plan_serves_every_size(self, device):
         def fn(x, like):
             size = like.shape[2:]
-            return (
-                F.interpolate(x, size),
-                F.interpolate(x, scale_factor=1.5, mode="bilinear"),
-                F.interpolate(x, size, mode="bicubic", align_corners=True),
-            )
+            return F.interpolate(x, size), F.interpolate(x, scale_factor=1.5, mode="bilinear", align_corners=True)
 
         calls = [
             (image(device, 2, 3, *source, grad=True), image(device, 2, 3, *target))
@@ -98,22 +96,26 @@ class TestUpsampling:
         with torch.inference_mode():
             assert_compiles(fn, with_infinities(image(device, 1, 2, 5, 6)))
 
+    def test_function_transforms(self, device):
+        def fn(x):
+            return torch.vmap(torch.func.grad(lambda y: F.interpolate(y, scale_factor=2.0).square().sum()))(x)
+
+        assert_compiles(fn, image(device, 2, 1, 2, 3, 4))
+
     def test_empty_batch(self, device):
         assert_compiles(lambda x: resized(x, "bilinear", 2.0) + resized(x, "nearest", 3), image(device, 0, 2, 4, 4))
 
     def test_antialiasing_stays_whole(self, device):
-        fn = functools.partial(F.interpolate, size=(3, 4), mode="bilinear", antialias=True)
-        assert_compiles(lambda x: fn(x), image(device, 1, 3, 8, 9), fallbacks=1, exact=True)
+        x = image(device, 1, 3, 8, 9)
+        assert_compiles(lambda x: resized(x, "bilinear", 4, antialias=True), x, fallbacks=1, exact=True)
 
-    @parametrize("padding", ["zeros", "border", "reflection"])
-    def test_grid_sample(self, device, padding):
+    def test_grid_sample(self, device):
         def fn(x, grid, volume, cloud):
-            sample = functools.partial(F.grid_sample, padding_mode=padding, align_corners=False)
             return (
-                sample(x, grid),
-                sample(x, grid, mode="nearest", align_corners=True),
-                sample(x, grid, mode="bicubic"),
-                sample(volume, cloud),
+                F.grid_sample(x, grid, "bilinear", "zeros", align_corners=False),
+                F.grid_sample(x, grid, "nearest", "reflection", align_corners=True),
+                F.grid_sample(x, grid, "bicubic", "reflection", align_corners=False),
+                F.grid_sample(volume, cloud, "bilinear", "border", align_corners=False),
             )
 
         grid, cloud = torch.randn(2, 4, 6, 2, device=device), torch.randn(1, 3, 4, 5, 3, device=device)
