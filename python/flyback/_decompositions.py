@@ -4,30 +4,36 @@ Tracing a decomposition is slow, and many change an op's strides or rounding, so
 """
 
 import functools
+import operator
 from typing import Any
 
 import torch
 
-from flyback import _schemas, _torch
+from flyback import _torch
 
-_CANDIDATES = (
-    "upsample_nearest1d",
-    "upsample_nearest2d",
-    "upsample_nearest3d",
-    "_upsample_nearest_exact1d",
-    "_upsample_nearest_exact2d",
-    "_upsample_nearest_exact3d",
-    "upsample_linear1d",
-    "upsample_bilinear2d",
-    "upsample_trilinear3d",
+# Ops whose decompositions in PyTorch keep eager's values, strides and errors.
+_LONG_TAIL = (
+    "_chunk_cat.default",
+    "_prelu_kernel_backward.default",
+    "_weight_norm_interface.default",
+    "block_diag.default",
+    "glu_backward.default",
+    "linalg_cross.default",
+    "reflection_pad1d_backward.default",
+    "reflection_pad2d_backward.default",
+    "reflection_pad3d_backward.default",
+    "renorm.default",
+    "rot90.default",
+    "tril_indices.default",
+    "triu_indices.default",
+    "unfold_backward.default",
 )
 
 
 @functools.cache
 def decompositions() -> dict[Any, Any]:
-    table = _torch.get_decompositions([getattr(torch.ops.aten, name).default for name in _CANDIDATES])
-    unlowered = {op: function for op, function in table.items() if str(op) not in _schemas.LOWERED_OPS}
-    return unlowered | {torch.ops.aten.native_dropout.default: _dropout_on_cpu}
+    table = _torch.get_decompositions([operator.attrgetter(name)(torch.ops.aten) for name in _LONG_TAIL])
+    return table | {torch.ops.aten.native_dropout.default: _dropout_on_cpu}
 
 
 def _dropout_on_cpu(x: torch.Tensor, p: float, train: bool | None) -> Any:

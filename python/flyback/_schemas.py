@@ -7,10 +7,8 @@ from typing import Any
 
 import torch
 
-from flyback import _core, _torch
+from flyback import _torch
 from flyback._core import DType
-
-LOWERED_OPS = frozenset(_core.lowered_ops())
 
 DTYPES = {
     torch.bool: DType.Bool,

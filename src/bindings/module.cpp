@@ -107,7 +107,6 @@ void bind_module(nb::module_& module) {
   bind_compiled_graph(module);
   bind_cache(module);
   module.def("stats", stats);
-  module.def("lowered_ops", lowered_ops);
   module.def("check_target", [](const std::string& name) { parse_target(name); });
   module.def("host_isa", [] { return to_string(host_isa()); });
   module.def("set_library_folders", set_library_folders);

@@ -32,20 +32,33 @@ Value arange(const Site& s) {
   return cast(fma(steps, s.number_or("step", 1), s.number_or("start", 0)), dtype);
 }
 
-// Each half counts from its own end, so that both ends are exact.
-Value linspace(const Site& s) {
-  const DType dtype = s.dtype();
-  require(dtype != DType::Bool, "it counts in bool");
-  const DType wide = is_float(dtype) ? math_type(dtype) : s.on_gpu() ? DType::Float32 : DType::Float64;
-  const Value start = cast(s.checked("start", dtype), wide);
-  const Value end = cast(s.checked("end", dtype), wide);
+// From `start` to `end`, in the type `wide`. Each half counts from its own end, so that both ends are exact.
+Value evenly_spaced(const Site& s, DType wide) {
+  require(s.dtype() != DType::Bool, "it counts in bool");
+  const Value start = cast(s.checked("start", s.dtype()), wide);
+  const Value end = cast(s.checked("end", s.dtype()), wide);
+  require(start.rank() == 0 && end.rank() == 0, "an end is not a scalar");
   const Expr last = s.shape()[0] - 1;
   const Expr position = coordinates(s.shape())[0];
-  if (last == 0) return broadcast(s.checked("start", dtype), s.shape());
+  if (last == 0) return broadcast(start, s.shape());
   const Value step = (end - start) / number(start, max(last, 1));
   auto from = [&](Value origin, const Expr& steps) { return fma(step, cast(s.index(steps, s.shape()), wide), origin); };
   const Expr half = max(floor_div(last + 1, 2), 1);
-  return cast(select(position - half, from(end, position - last), from(start, position)), dtype);
+  return select(position - half, from(end, position - last), from(start, position));
+}
+
+Value linspace(const Site& s) {
+  const DType dtype = s.dtype();
+  if (s.shape()[0] == 1 && !s.is_tensor("start")) return broadcast(s.checked("start", dtype), s.shape());
+  const DType wide = is_float(dtype) ? math_type(dtype) : s.on_gpu() ? DType::Float32 : DType::Float64;
+  return cast(evenly_spaced(s, wide), dtype);
+}
+
+Value logspace(const Site& s) {
+  require(is_float(s.dtype()), "it truncates powers, which must then match eager's to the last bit");
+  const Value exponents = s.shape()[0] == 1 ? s.operand("start", DType::Float64)
+                                            : evenly_spaced(s, s.on_gpu() ? math_type(s.dtype()) : DType::Float64);
+  return cast(apply(Op::Pow, {s.number("base"), broadcast(exponents, s.shape())}), s.dtype());
 }
 
 Value eye(const Site& s) {
@@ -65,7 +78,8 @@ void add_factories(Table& table) {
   table.add("full full_like fill.Scalar fill.Tensor", filled<1>);
   table.add("new_full", filled<2>);
   table.add("arange arange.start arange.start_step", arange);
-  table.add("linspace", linspace);
+  table.add("linspace linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor", linspace);
+  table.add("logspace logspace.Tensor_Tensor logspace.Tensor_Scalar logspace.Scalar_Tensor", logspace);
   table.add("eye eye.m", eye);
 }
 

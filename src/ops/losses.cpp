@@ -53,6 +53,13 @@ Value bce_with_logits(const Site& s) {
   return reduced(s, s.has("weight") ? loss * s.math("weight") : loss);
 }
 
+Value soft_margin(const Site& s) { return reduced(s, log1p(exp(-s.math(0) * s.math(1)))); }
+
+Value soft_margin_backward(const Site& s) {
+  const Value odds = exp(-s.math(1) * s.math(2));
+  return chained(s, -s.math(2) * odds / (1 + odds));
+}
+
 // The targets of an NLL loss, shaped like its input but with one class.
 struct Targets {
   int class_dim;
@@ -103,6 +110,8 @@ void add_losses(Table& table) {
   table.add("smooth_l1_loss_backward", smooth_l1_backward);
   table.add("huber_loss", huber);
   table.add("huber_loss_backward", huber_backward);
+  table.add("soft_margin_loss", soft_margin);
+  table.add("soft_margin_loss_backward", soft_margin_backward);
   table.add("binary_cross_entropy_with_logits", bce_with_logits);
   table.add("nll_loss_forward nll_loss2d_forward", nll_loss);
   table.add("nll_loss_backward nll_loss2d_backward", nll_loss_backward);

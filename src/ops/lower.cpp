@@ -35,12 +35,7 @@ void require_plain(const AtenValue& value) {
 void require_lowerable(const Site& site, const std::vector<int>& operands) {
   const Tensors& tensors = site.tensors();
   const Device device = site.device();
-  for (int operand : operands) {
-    const AtenValue& value = tensors[operand];
-    require_plain(value);
-    const bool is_host_scalar = value.device == Device::Cpu && value.layout.sizes.empty();
-    require(value.kind != Kind::Tensor || value.device == device || is_host_scalar, "it mixes devices");
-  }
+  for (int operand : operands) require_plain(tensors[operand]);
   for (int result : site.node().results) {
     const AtenValue& value = tensors[result];
     require_plain(value);
@@ -195,14 +190,6 @@ Lowered lower(const AtenGraph& aten) {
   } catch (const NeedsEagerOrder& needs) {
     return Driver(aten).run(needs.what());
   }
-}
-
-std::vector<std::string> lowered_ops() {
-  std::vector<std::string> ops(kNoOps.begin(), kNoOps.end());
-  ops.emplace_back(kCopyInPlace);
-  for (const auto& entry : lowerings().entries()) ops.push_back(entry.first);
-  std::ranges::sort(ops);
-  return ops;
 }
 
 }  // namespace flyback

@@ -22,7 +22,4 @@ struct Lowered {
 // An op with no lowering, or whose lowering declines, becomes a host call.
 Lowered lower(const AtenGraph& aten);
 
-// The ops that have a lowering, sorted.
-std::vector<std::string> lowered_ops();
-
 }  // namespace flyback

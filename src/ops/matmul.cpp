@@ -59,11 +59,28 @@ bool is_row_vector(Value bias, const Expr& columns) {
   return bias.rank() > 0 && bias.sizes().back() == columns && product(bias.sizes()) == columns;
 }
 
+void require_one_dtype(const Site& s, Value a, Value b) {
+  require(a.dtype() == s.dtype() && b.dtype() == s.dtype(), "it is not of one dtype");
+  require(is_float(s.dtype()) || (is_integer(s.dtype()) && !s.on_gpu()), "eager has no product of this dtype");
+}
+
+// No library multiplies integers.
+Value multiply_by_reduction(Value a, Value b) {
+  Shape left = a.sizes();
+  Shape right = b.sizes();
+  left.emplace_back(1);
+  right.insert(right.end() - 2, 1);
+  Shape sizes = a.sizes();
+  sizes.back() = right.back();
+  return reshape(sum(reshape(a, left) * reshape(b, right), {a.rank() - 1}), sizes);
+}
+
 // The product of the arguments at `first` and the next position.
 Value multiply(const Site& s, int first, std::optional<Value> bias = std::nullopt) {
   const Value a = s.tensor(first);
   const Value b = s.tensor(first + 1);
-  require(is_float(s.dtype()) && a.dtype() == s.dtype() && b.dtype() == s.dtype(), "it is not of one float dtype");
+  require_one_dtype(s, a, b);
+  if (!is_float(s.dtype())) return bias ? multiply_by_reduction(a, b) + *bias : multiply_by_reduction(a, b);
   const Expr& depth = a.sizes().back();
   if (depth == 0 || depth == 1) {
     // The library adds to +0, so it never gives -0.
@@ -86,7 +103,7 @@ Value add_scaled(const Site& s, Value product) {
 
 Value addmm(const Site& s) {
   const Value bias = s.tensor(0);
-  require(bias.dtype() == s.dtype(), "it is not of one float dtype");
+  require(bias.dtype() == s.dtype(), "it is not of one dtype");
   if (s.equals("alpha", 1) && s.equals("beta", 1) && is_row_vector(bias, s.shape().back())) return multiply(s, 1, bias);
   return add_scaled(s, multiply(s, 1));
 }
@@ -94,8 +111,13 @@ Value addmm(const Site& s) {
 // A product with a vector reads each element once, so a reduction serves as well as the library.
 Value times_vector(const Site& s, int first) {
   const Value a = s.tensor(first);
-  require(is_float(s.dtype()) && a.dtype() == s.tensor(first + 1).dtype(), "it is not of one float dtype");
+  require_one_dtype(s, a, s.tensor(first + 1));
   return reshape(sum(s.math(first) * s.math(first + 1), {a.rank() - 1}), s.shape());
+}
+
+Value add_outer_product(const Site& s) {
+  require(s.dtype() != DType::Bool, "it multiplies bools");
+  return add_scaled(s, along(s.math(1), 0, 2) * s.math(2));
 }
 
 }  // namespace
@@ -129,7 +151,8 @@ void add_matmul(Table& table) {
   table.add("mm bmm", [](const Site& s) { return multiply(s, 0); });
   table.add("addmm", addmm);
   table.add("baddbmm", [](const Site& s) { return add_scaled(s, multiply(s, 1)); });
-  table.add("mv dot", [](const Site& s) { return times_vector(s, 0); });
+  table.add("mv dot vdot", [](const Site& s) { return times_vector(s, 0); });
+  table.add("addr", add_outer_product);
   table.add("addmv", [](const Site& s) { return add_scaled(s, times_vector(s, 1)); });
 }
 

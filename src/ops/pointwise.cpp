@@ -264,6 +264,26 @@ Value log_add_exp(const Site& s) {
   return where(is_infinite(a) & eq(a, b), a, maximum(a, b) + log1p(exp(-abs(a - b))));
 }
 
+// A NaN loses.
+template <Op op>
+Value extreme_number(const Site& s) {
+  const Value a = s.math(0);
+  const Value b = s.math(1);
+  const Value extreme = apply(op, {a, b});
+  return is_float(s.dtype()) ? where(is_nan(a), b, where(is_nan(b), a, extreme)) : extreme;
+}
+
+Value heaviside(const Site& s) {
+  const Value x = s.tensor(0);
+  require(x.dtype() == s.meta(1).dtype, "its operands differ in dtype");
+  return where(eq(x, 0), s.tensor(1), cast(x > 0, s.dtype()));
+}
+
+Value angle(const Site& s) {
+  const Value x = s.math(0);
+  return where(is_nan(x), x, where(x < 0, full(x, std::numbers::pi, {}), 0));
+}
+
 Value converted(const Site& s) {
   // A GPU kernel takes a 0-d CPU tensor by value. Other operands on another device do not get this far.
   return cast(s.tensor(0), s.dtype());
@@ -282,7 +302,9 @@ Values native_dropout(const Site& s) {
 
 void add_unary(Table& table) {
   table.add("neg", unary<Op::Neg>);
-  table.add("abs", unary<Op::Abs>);
+  table.add("abs", [](const Site& s) { return s.on_gpu() && s.dtype() == DType::Bool ? s.tensor(0) : abs(s.math(0)); });
+  table.add("angle", angle);
+  table.add("_conj_physical", [](const Site& s) { return s.tensor(0); });
   table.add("bitwise_not", unary<Op::Not>);
   table.add("sqrt", unary<Op::Sqrt>);
   table.add("rsqrt", unary<Op::Rsqrt>);
@@ -343,13 +365,16 @@ void add_arithmetic(Table& table) {
   table.add("copysign.Tensor copysign.Scalar", binary_math<Op::CopySign>);
   table.add("maximum max.other", binary_math<Op::Max>);
   table.add("minimum min.other", binary_math<Op::Min>);
+  table.add("fmax", extreme_number<Op::Max>);
+  table.add("fmin", extreme_number<Op::Min>);
+  table.add("heaviside", heaviside);
   table.add("clamp clamp.Tensor clamp_min clamp_min.Tensor clamp_max clamp_max.Tensor", clamp);
   table.add("lerp.Scalar lerp.Tensor", lerp);
   table.add("addcmul", [](const Site& s) { return add_combined(s, Op::Mul); });
   table.add("addcdiv", [](const Site& s) { return add_combined(s, Op::Div); });
   table.add("prims.fma.default", [](const Site& s) { return fma(s.math(0), s.math(1), s.math(2)); });
-  table.add("xlogy.Tensor", times_log<false>);
-  table.add("special_xlog1py", times_log<true>);
+  table.add("xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other", times_log<false>);
+  table.add("special_xlog1py special_xlog1py.self_scalar special_xlog1py.other_scalar", times_log<true>);
   table.add("logaddexp", log_add_exp);
 }
 

@@ -147,6 +147,22 @@ Value triangle(const Site& s) {
   return select(keeps_lower ? -above : above, x, s.zeros());
 }
 
+// The last dim of the operand becomes a diagonal, among zeros.
+Value embed_diagonal(const Site& s) {
+  const Value x = s.tensor(0);
+  const std::int64_t offset = s.integer("offset");
+  const int row = s.dim("dim1", result_rank(s));
+  const int column = s.dim("dim2", result_rank(s));
+  const std::vector<Expr> axes = coordinates(s.shape());
+  std::vector<Expr> at;
+  for (int dim = 0; dim < result_rank(s); ++dim) {
+    if (dim != row && dim != column) at.push_back(axes[dim]);
+  }
+  at.push_back(axes[offset < 0 ? column : row]);
+  const Expr above = axes[column] - axes[row] - offset;
+  return view_or(x, at, least_margin({above, -above}), s.zeros());
+}
+
 Value write_slice(Value base, Value source, int dim, const Expr& start, const Expr& step) {
   if (is_empty(source.sizes())) return base;
   require(source.rank() == base.rank(), "its source differs in rank");
@@ -190,6 +206,7 @@ void add_rearrangements(Table& table) {
   table.add("replication_pad1d replication_pad2d replication_pad3d", edge_pad<false>);
   table.add("tril", triangle<true>);
   table.add("triu", triangle<false>);
+  table.add("diag_embed diagonal_backward", embed_diagonal);
   table.add("slice_scatter", [](const Site& s) { return into_slice(s, s.tensor(0), s.tensor(1)); });
   table.add("slice_backward", [](const Site& s) { return into_slice(s, s.zeros(), s.tensor(0)); });
   table.add("select_scatter", [](const Site& s) { return into_layer(s, s.tensor(0), s.tensor(1)); });

@@ -26,6 +26,21 @@ Value total(const Site& s) {
   return shaped(s, reduce(reduction, x, reduced_dims(s)));
 }
 
+Value sum_of_numbers(const Site& s) {
+  const Value x = s.tensor(0);
+  require(is_float(s.dtype()) || !is_float(x.dtype()), "it sums floats as integers");
+  if (!is_float(x.dtype())) return total<Reduction::Sum>(s);
+  return shaped(s, sum(where(ne(x, x), 0, accumulated(s)), reduced_dims(s)));
+}
+
+Value trace(const Site& s) {
+  const Value x = accumulated(s);
+  require(x.rank() == 2, "its operand is not a matrix");
+  const Shape length{min(x.size(0), x.size(1))};
+  const Expr position = coordinates(length)[0];
+  return shaped(s, sum(view(x, length, {position, position}), {0}));
+}
+
 template <Reduction reduction>
 Value extreme(const Site& s) {
   const Value x = s.tensor(0);
@@ -67,11 +82,11 @@ Value log_sum_exp(const Site& s) {
   return shaped(s, log(sum(exp(x - shift), dims)) + shift);
 }
 
-Value vector_norm(const Site& s) {
-  const Value x = s.math(0);
-  const Dims dims = reduced_dims(s);
+Value norm_of(const Site& s, Value operand) {
+  const Value x = widen(operand);
+  const Dims dims = s.dims("dim", x.rank());
   const double order = s.number_or("ord", s.number_or("p", 2));
-  if (order == 0) return shaped(s, sum(cast(ne(s.tensor(0), 0), x.dtype()), dims));
+  if (order == 0) return shaped(s, sum(cast(ne(operand, 0), x.dtype()), dims));
   if (order == 1 || count_over(x, dims) == 1) return shaped(s, sum(abs(x), dims));
   if (order == 2) return shaped(s, sqrt(sum(square(x), dims)));
   if (std::isinf(order)) {
@@ -140,7 +155,14 @@ void add_reductions(Table& table) {
   table.add("var_mean var_mean.dim var_mean.correction", spread_and_mean<false>);
   table.add("std_mean std_mean.dim std_mean.correction", spread_and_mean<true>);
   table.add("logsumexp", log_sum_exp);
-  table.add("linalg_vector_norm norm.Scalar norm.ScalarOpt_dim", vector_norm);
+  table.add("linalg_vector_norm norm.Scalar norm.ScalarOpt_dim norm.ScalarOpt_dtype norm.ScalarOpt_dim_dtype",
+            [](const Site& s) { return norm_of(s, s.operand(0, s.dtype())); });
+  table.add("dist", [](const Site& s) { return norm_of(s, narrow(s.math(0) - s.math(1), s.dtype())); });
+  table.add("nansum", sum_of_numbers);
+  table.add("trace", trace);
+  table.add("count_nonzero count_nonzero.dim_IntList", [](const Site& s) {
+    return shaped(s, sum(cast(cast(s.tensor(0), DType::Bool), DType::Int64), reduced_dims(s)));
+  });
   table.add("_softmax softmax.int", [](const Site& s) { return probabilities(softmax_parts(s)); });
   table.add("_safe_softmax", safe_softmax);
   table.add("_log_softmax log_softmax.int", log_softmax);

@@ -97,6 +97,8 @@ int Site::value_of(Key key) const {
 Value Site::tensor_of(const Argument& argument) const {
   const auto* ref = std::get_if<ValueRef>(&argument.value);
   require(ref != nullptr && tensors_[ref->value].kind == AtenValue::Kind::Tensor, "an argument is not a tensor");
+  const AtenValue& value = tensors_[ref->value];
+  require(value.device == device() || (value.device == Device::Cpu && value.layout.sizes.empty()), "it mixes devices");
   return {builder(), builder().on_device(tensors_.read(ref->value), device())};
 }
 

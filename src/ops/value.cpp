@@ -42,7 +42,8 @@ Value apply(Op op, std::initializer_list<Value> operands) {
   FLYBACK_ASSERT(typed != operands.end(), op, " has only literals for operands");
   const DType dtype = typed->dtype();
   if (dtype == DType::Bool && operands.size() == 2) {
-    if (std::optional<Value> bits = as_bit_op(op, first[0], first[1])) return *bits;
+    const auto as_node = [&](const Value& x) { return x.is_literal() ? full(*typed, x.literal(), {}) : x; };
+    if (std::optional<Value> bits = as_bit_op(op, as_node(first[0]), as_node(first[1]))) return *bits;
   }
   if (!accepts(info(op).domain, dtype)) decline("there is no ", op, " for ", dtype);
 

@@ -161,7 +161,9 @@ void Intake::check_tensor(std::size_t index, Reading& reading, const SizeValues&
   if (is_addressed && tensor.data == nullptr) {
     reject(index, "a tensor with memory", describe(tensor) + " with none: it is a stand-in, or its storage was freed");
   }
-  reading.needs_copy = is_addressed && strides_differ;
+  // Where tracing has a fallback's strides wrong, those that it really gives are eager's.
+  const bool keeps_strides = call_ != nullptr && !call_->is_library && entry.demands.only_returned;
+  reading.needs_copy = is_addressed && strides_differ && !keeps_strides;
   if (reading.needs_copy && call_ == nullptr) check_copy_is_faithful(index, tensor, expected_strides);
 }
 

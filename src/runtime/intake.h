@@ -14,7 +14,8 @@ namespace flyback {
 
 // What the rest of a plan asks of a buffer.
 struct BufferDemands {
-  bool accessed = false;  // by a kernel or a matrix product, not just handed on
+  bool accessed = false;      // by a kernel or a matrix product, not just handed on
+  bool only_returned = true;  // and whole, so that nothing relies on its strides
   bool aligned = false;
   bool written = false;  // perhaps by a host call
   bool written_by_kernel = false;

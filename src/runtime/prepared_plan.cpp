@@ -45,12 +45,21 @@ std::vector<BufferDemands> find_accesses(const Plan& plan) {
       demands.at(matmul->out.buffer).written = true;
     } else if (const auto* reuse = std::get_if<Reuse>(&step)) {
       demands.at(reuse->from).accessed = true;
-    } else if (const auto* call = std::get_if<HostCall>(&step); call != nullptr && call->results.empty()) {
+    } else if (const auto* call = std::get_if<HostCall>(&step)) {
       for (const Operand& operand : call->operands) {
-        if (const auto* tensor = std::get_if<TensorRef>(&operand)) demands.at(tensor->buffer).written = true;
+        if (const auto* tensor = std::get_if<TensorRef>(&operand)) {
+          demands.at(tensor->buffer).written |= call->results.empty();
+          demands.at(tensor->buffer).only_returned = false;
+        }
       }
     }
   }
+  for (const Operand& output : plan.outputs) {
+    if (const auto* tensor = std::get_if<TensorRef>(&output)) {
+      demands.at(tensor->buffer).only_returned &= tensor->layout == plan.buffers[tensor->buffer].layout;
+    }
+  }
+  for (BufferDemands& demanded : demands) demanded.only_returned &= !demanded.accessed;
   return demands;
 }
 

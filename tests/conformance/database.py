@@ -8,6 +8,7 @@ import torch
 from torch.testing._internal import common_methods_invocations
 from torch.utils._pytree import tree_leaves
 
+TORCH_VERSION = torch.__version__.partition("+")[0]
 DTYPES = ("float32", "bfloat16", "int64", "bool")
 SAMPLES = {"cpu": ("ordinary", "any", "strided"), "cuda": ("ordinary",)}
 
@@ -36,11 +37,21 @@ class Sample(NamedTuple):
 
 @functools.cache
 def entries():
-    return {".".join(filter(None, (op.name, op.variant_test_name))): op for op in common_methods_invocations.op_db}
+    return {name_of(entry): entry for entry in common_methods_invocations.op_db}
 
 
-def supported_dtypes(name, device):
-    return [dtype for dtype in DTYPES if getattr(torch, dtype) in entries()[name].supported_dtypes(device)]
+def name_of(entry):
+    return ".".join(filter(None, (entry.name, entry.variant_test_name)))
+
+
+def jobs(device, seed=0, dtypes=DTYPES):
+    """Each supported pair of an entry and a dtype."""
+    return [
+        f"{name} {dtype} {device} {seed}"
+        for dtype in dtypes
+        for name, entry in entries().items()
+        if getattr(torch, dtype) in entry.supported_dtypes(device)
+    ]
 
 
 def _tensors(sample):
@@ -58,17 +69,27 @@ def _offered(name, dtype, device, seed):
     return list(entries()[name].sample_inputs(device, getattr(torch, dtype), set_seed=False))
 
 
-def samples(name, dtype, device, seed):
+def _with_extremes(value):
+    if not (isinstance(value, torch.Tensor) and value.is_floating_point() and value.layout is torch.strided):
+        return value
+    extremes = torch.tensor([torch.nan, torch.inf, -torch.inf, 0.0, -0.0]).to(value)
+    drawn = extremes[torch.randint(len(extremes), value.shape)]
+    return torch.where(torch.rand(value.shape, device=value.device) < 0.1, drawn, value)
+
+
+def samples(name, dtype, device, seed, extremes=False):
     """One of each of the device's kinds. Where the entry has too few, one comes again with other values."""
     chooser = random.Random(f"{name} {dtype} {seed}")
     offered = _offered(name, dtype, device, seed)
     chosen = []
-    for kind in SAMPLES[device] if offered else ():
+    for kind in (("extreme",) if extremes else SAMPLES[device]) if offered else ():
         taken = {sample.index for sample in chosen}
         order = chooser.sample(range(len(offered)), len(offered))
         index = min(order, key=lambda i: (kind != "any" and not _is_ordinary(offered[i]), i in taken))
         sample = _offered(name, dtype, device, chooser.getrandbits(31))[index] if index in taken else offered[index]
         if kind == "strided" and all(tensor.layout is torch.strided for tensor in _tensors(sample)):
             sample = sample.noncontiguous()
+        if kind == "extreme":
+            sample = sample.transform(_with_extremes)
         chosen.append(Sample(kind, index, (sample.input, *sample.args), dict(sample.kwargs)))
     return chosen

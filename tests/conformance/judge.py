@@ -5,6 +5,7 @@ import warnings
 import database
 import torch
 
+from flyback._core import host_isa
 from flyback.testing._assert_compiles import Comparison
 from flyback.testing._contract import Mismatch, copied
 
@@ -66,13 +67,13 @@ def judge_sample(name, sample):
 
 
 def judge(job):
-    """A job is an entry's name, a dtype, a device and a seed."""
-    name, dtype, device, seed = job.split()
+    """A job is an entry's name, a dtype, a device, a seed and perhaps the word "--extremes"."""
+    name, dtype, device, seed, *extremes = job.split()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         samples = [
             {"sample": str(sample), **judge_sample(name, sample)}
-            for sample in database.samples(name, dtype, device, int(seed))
+            for sample in database.samples(name, dtype, device, int(seed), bool(extremes))
         ]
     failures = [f"{sample['sample']}\n  {sample['error']}" for sample in samples if sample["outcome"] == "failed"]
     if device == "cuda":
@@ -81,6 +82,7 @@ def judge(job):
     return {
         "verdict": "failed" if failures else "passed" if has_passed else "not applicable",
         "detail": "\n".join(failures),
-        "torch": torch.__version__,
+        "torch": database.TORCH_VERSION,
+        "machine": torch.cuda.get_device_name() if device == "cuda" else f"an {host_isa().upper()} CPU",
         "samples": samples,
     }

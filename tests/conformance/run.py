@@ -21,6 +21,7 @@ def parse_arguments():
     parser.add_argument("--only", type=re.compile, metavar="REGEX", help="the entries whose names contain a match")
     parser.add_argument("--dtype", choices=database.DTYPES, action="append")
     parser.add_argument("--seed", type=int, default=0, help="chooses the samples")
+    parser.add_argument("--extremes", action="store_true", help="one sample, with NaN, infinities and zeros put in")
     parser.add_argument("--show", action="store_true", help="print each sample's outcome")
     return parser.parse_args()
 
@@ -33,18 +34,17 @@ def show(job, record):
 
 
 def how_to_repeat(job):
-    name, dtype, device, seed = job.split()
+    name, dtype, device, rest = job.split(maxsplit=3)
     only = shlex.quote(f"^{re.escape(name)}$")
-    return f"python {os.path.relpath(__file__)} --only {only} --dtype {dtype} --device {device} --seed {seed}"
+    return f"python {os.path.relpath(__file__)} --only {only} --dtype {dtype} --device {device} --seed {rest}"
 
 
 def main():
     options = parse_arguments()
     jobs = [
-        f"{name} {dtype} {options.device} {options.seed}"
-        for dtype in options.dtype or database.DTYPES
-        for name in database.entries()
-        if (not options.only or options.only.search(name)) and dtype in database.supported_dtypes(name, options.device)
+        job + " --extremes" * options.extremes
+        for job in database.jobs(options.device, options.seed, options.dtype or database.DTYPES)
+        if not options.only or options.only.search(job.split()[0])
     ]
     if not jobs:
         sys.exit("no entry of the database matches")

@@ -132,7 +132,7 @@ class Comparison:
             _contract.assert_same_types(got[part], eager[part], part)
             if self._values:
                 _contract.assert_same_values(got[part], eager[part], precise.get(part), part, exact=self._exact)
-        for part in got:
+        for part in ("output", "input"):  # AOTAutograd lays an incoming gradient out as it sees fit
             _contract.assert_same_strides(got[part], eager[part], part)
         _contract.assert_same_aliasing((got["input"], got["output"]), (eager["input"], eager["output"]))
         _contract.assert_no_stray_writes(got["input"], eager["input"])

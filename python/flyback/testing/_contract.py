@@ -24,8 +24,15 @@ def tensors(tree: Any) -> list[torch.Tensor]:
 
 def copied(tree: Any) -> Any:
     """A deep copy whose tensors keep their strides, offsets and sharing of memory."""
-    as_leaves = {id(t): t.detach().requires_grad_() for t in tensors(tree) if not t.is_leaf}
-    return copy.deepcopy(pytree.tree_map_only(torch.Tensor, lambda t: as_leaves.get(id(t), t), tree))
+    copies: dict[int, Any] = {}
+    originals = tensors(tree)
+    detached = [tensor.detach() for tensor in originals]  # deepcopy knows them by address, so they must stay alive
+    for tensor, data in zip(originals, detached, strict=True):
+        if tensor.layout is not torch.strided:
+            copies[id(tensor)] = data.clone().requires_grad_(tensor.requires_grad)
+        elif not tensor.is_leaf:
+            copies[id(tensor)] = copy.deepcopy(data, copies).requires_grad_()
+    return copy.deepcopy(tree, copies)
 
 
 def in_float64(tree: Any) -> Any:
@@ -176,7 +183,9 @@ def assert_same_aliasing(got: Any, eager: Any) -> None:
 
 def assert_no_stray_writes(args: Any, eager_args: Any) -> None:
     """Overwrites `args` with eager's values, after which their whole storages must agree."""
-    pairs = [(a.detach(), b.detach()) for a, b in zip(tensors(args), tensors(eager_args), strict=True) if _is_strided(b)]
+    pairs = [
+        (a.detach(), b.detach()) for a, b in zip(tensors(args), tensors(eager_args), strict=True) if _is_strided(b)
+    ]
 
     def same_bytes(pair: tuple[torch.Tensor, torch.Tensor]) -> bool:
         ours, theirs = (t.new_empty(0, dtype=torch.uint8).set_(t.untyped_storage()) for t in pair)

@@ -76,6 +76,10 @@ FB_INLINE f32 max(f32 x, f32 y) {
 FB_INLINE f64 min(f64 x, f64 y) { return x != x || y != y ? x + y : ::fmin(x, y); }
 FB_INLINE f64 max(f64 x, f64 y) { return x != x || y != y ? x + y : ::fmax(x, y); }
 
+// What the hardware's division gives for a divisor of 0, and so eager too. It divides in 32 bits where it can.
+FB_INLINE i32 over_zero(i32) { return -1; }
+FB_INLINE i64 over_zero(i64 x) { return (x >> 32) == 0 ? 0xffffffffLL : -1; }
+
 // Integers compute as unsigned, where overflow wraps.
 #define FB_INTEGER(T, U)                                                                                \
   FB_INLINE T add(T x, T y) { return T(U(x) + U(y)); }                                                  \
@@ -83,8 +87,8 @@ FB_INLINE f64 max(f64 x, f64 y) { return x != x || y != y ? x + y : ::fmax(x, y)
   FB_INLINE T mul(T x, T y) { return T(U(x) * U(y)); }                                                  \
   FB_INLINE T neg(T x) { return T(U(0) - U(x)); }                                                       \
   FB_INLINE T abs(T x) { return x < 0 ? neg(x) : x; }                                                   \
-  FB_INLINE T div(T x, T y) { return y == -1 ? neg(x) : y == 0 ? T(-1) : x / y; }                       \
-  FB_INLINE T rem(T x, T y) { return y == -1 || y == 0 ? T(0) : x % y; }                                \
+  FB_INLINE T div(T x, T y) { return y == -1 ? neg(x) : y == 0 ? over_zero(x) : x / y; }                \
+  FB_INLINE T rem(T x, T y) { return y == -1 ? T(0) : y == 0 ? over_zero(x) : x % y; }                  \
   FB_INLINE T min(T x, T y) { return x < y ? x : y; }                                                   \
   FB_INLINE T max(T x, T y) { return x < y ? y : x; }                                                   \
   FB_INLINE T shl(T x, T count) { return U(count) < 8 * sizeof(T) ? T(U(x) << count) : T(0); }          \
