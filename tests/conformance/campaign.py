@@ -13,7 +13,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 FAULTS = ("failed", "crashed", "hung")
-JOBS_PER_WORKER = 300  # PyTorch's caches grow with each compile.
+JOBS_PER_WORKER = 500  # PyTorch's caches grow with each compile.
 PROGRESS_SECONDS = 10
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Idle threads would spin on other workers' cores.

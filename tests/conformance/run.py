@@ -12,7 +12,7 @@ import sys
 
 import campaign
 import database
-from judge import judge
+from operator_verdicts import judge
 
 
 def parse_arguments():

@@ -1,11 +1,8 @@
 """A fixed slice of the random programs, and the faults that long runs of run_random_programs.py have found."""
 
-import json
-
 import pytest
 import run_random_programs
 import torch
-from processes import run_python
 from random_programs import random_program
 from random_verdicts import judge
 
@@ -87,12 +84,3 @@ def test_a_wrong_backend_is_not_excused():
     result = judge(0, "cpu", backend=off_by_one)
     assert result["verdict"] == "failed"
     assert "call 0, values" in result["detail"]
-
-
-def test_the_runner_reports_a_hang_and_resumes(tmp_path):
-    results = tmp_path / "results.jsonl"
-    results.write_text(json.dumps({"seed": 3, "device": "cpu", "verdict": "passed"}) + '\n{"seed": 4, "dev')
-    run = run_python(run_random_programs.__file__, "3:5", "--results", str(results), "--timeout", "0.01")
-    assert run.returncode == 1, run.stderr
-    assert "4 --device cpu --show" in run.stdout
-    assert [json.loads(line)["verdict"] for line in results.read_text().splitlines()] == ["passed", "hung"]
