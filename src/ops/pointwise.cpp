@@ -76,9 +76,6 @@ Value true_divide(const Site& s) {
   return a / arithmetic_operand(s, 1, true);
 }
 
-// Whether a truncated remainder has the opposite sign to the divisor.
-Value needs_flooring(Value remainder, Value divisor) { return ne(remainder, 0) & ((remainder < 0) ^ (divisor < 0)); }
-
 // A division whose result is made whole, so that every rounding on the way must be eager's.
 struct WholeDivision {
   explicit WholeDivision(const Site& s) : step_type(s.dtype()) {
@@ -106,7 +103,9 @@ struct WholeDivision {
 Value floor_divide(const Site& s) {
   const WholeDivision d(s);
   const Value remainder = apply(Op::Rem, {d.dividend, d.divisor});
-  const Value borrow = cast(needs_flooring(remainder, d.divisor), remainder.dtype());
+  // Eager asks the dividend's sign of integers. It is the remainder's too, unless the divisor is 0.
+  const Value signs_differ = (is_float(s.dtype()) ? remainder < 0 : d.dividend < 0) ^ (d.divisor < 0);
+  const Value borrow = cast(ne(remainder, 0) & signs_differ, remainder.dtype());
   const Value ratio = d.divide(d.dividend);
   if (!is_float(s.dtype())) return ratio - borrow;
   const Value near = d.step(d.divide(d.step(d.dividend - remainder)) - borrow);
@@ -126,7 +125,7 @@ Value divide(const Site& s) {
 Value floored_remainder(const Site& s) {
   const Value b = s.rounded(1, s.dtype());
   const Value remainder = apply(Op::Rem, {s.rounded(0, s.dtype()), b});
-  return where(needs_flooring(remainder, b), remainder + b, remainder);
+  return where(ne(remainder, 0) & ((remainder < 0) ^ (b < 0)), remainder + b, remainder);
 }
 
 Value round_to_decimals(const Site& s) {

@@ -111,7 +111,13 @@ Values fractional_max_pool(const Site& s) {
   }
   const Value elements = gather(x, places);
   const Value best = reshape(reduce(Reduction::Max, widen(elements), dim_range(x.rank(), elements.rank())), s.shape());
-  return {best, position_of(s, best, elements, positions)};
+  // It is read again, since of tied zeros eager keeps the first, with its sign.
+  const Value position = position_of(s, best, elements, positions);
+  Shape flat(x.sizes().begin(), x.sizes().begin() + lead);
+  flat.push_back(count_over(x, dim_range(lead, x.rank())));
+  std::vector<Expr> at = coordinates(s.shape());
+  at.resize(flat.size());
+  return {gather(reshape(x, flat), {s.shape(), at, {{lead, position}}}), position};
 }
 
 Value divisor_of(const Site& s, const Windows& windows, DType dtype) {

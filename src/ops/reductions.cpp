@@ -1,6 +1,7 @@
 // Reductions and softmax.
 #include <cmath>
 #include <limits>
+#include <optional>
 
 #include "ops/table.h"
 
@@ -17,13 +18,26 @@ Value shaped(const Site& s, Value x) { return reshape(x, s.shape()); }
 // The operand as the result's dtype, which a dtype= argument may have chosen, and then in its math type.
 Value accumulated(const Site& s) { return widen(cast(s.tensor(0), s.dtype())); }
 
+// Eager adds so few terms one after another, which decides the result where they cancel. It is pointwise work, too.
+std::optional<Value> short_sum(Value x, const Dims& dims) {
+  constexpr std::int64_t kMostTerms = 4;
+  if (dims.size() != 1 || !is_float(x.dtype())) return std::nullopt;
+  const Expr& terms = x.size(dims[0]);
+  if (!terms.is_constant() || terms.constant() < 2 || terms.constant() > kMostTerms) return std::nullopt;
+  Value result = 0;
+  for (std::int64_t k = 0; k < terms.constant(); ++k)
+    result = result + x.with(x.builder().slice(x.id(), dims[0], k, 1));
+  return result;
+}
+
 template <Reduction reduction>
 Value total(const Site& s) {
   // On bool, these are "any" and "all", which cannot overflow.
   constexpr Reduction kOnBool = reduction == Reduction::Sum ? Reduction::Max : Reduction::Min;
   const Value x = accumulated(s);
   if (x.dtype() == DType::Bool) return shaped(s, reduce(kOnBool, cast(x, DType::Int32), reduced_dims(s)) > 0);
-  return shaped(s, reduce(reduction, x, reduced_dims(s)));
+  const std::optional<Value> added = reduction == Reduction::Sum ? short_sum(x, reduced_dims(s)) : std::nullopt;
+  return shaped(s, added ? *added : reduce(reduction, x, reduced_dims(s)));
 }
 
 Value sum_of_numbers(const Site& s) {
@@ -124,7 +138,9 @@ Value log_softmax(const Site& s) {
 Value softmax_backward(const Site& s) {
   const Value gradient = widen(s.tensor(0));
   const Value y = widen(s.tensor(1));
-  return y * (gradient - sum(gradient * y, reduced_dims(s)));
+  const Value total = sum(gradient * y, reduced_dims(s));
+  // Each is eager's form on that device. They round differently where the terms cancel.
+  return s.on_gpu() ? fma(-y, total, gradient * y) : y * (gradient - total);
 }
 
 Value log_softmax_backward(const Site& s) {

@@ -28,8 +28,15 @@ std::vector<int> operands_of(const AtenNode& node) {
 
 bool has_repeated_elements(const Layout& layout) {
   if (is_empty(layout.sizes)) return false;
-  for (std::size_t d = 0; d < layout.sizes.size(); ++d) {
-    if (layout.strides[d] == 0 && layout.sizes[d] != 1) return true;
+  // Each dim must step past all that the finer ones reach, which the windows of an unfold do not.
+  const std::vector<int> order = stride_order(layout.strides);
+  Expr reach = 1;
+  for (auto d = order.rbegin(); d != order.rend(); ++d) {
+    const Expr& size = layout.sizes[*d];
+    const Expr& stride = layout.strides[*d];
+    if (size == 1) continue;
+    if (stride == 0 || (size.hint() > 1 && stride.hint() < reach.hint())) return true;
+    reach += stride * (size - 1);
   }
   return false;
 }

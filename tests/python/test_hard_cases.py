@@ -351,7 +351,7 @@ def gradients_at_ties_and_kinks(device):
 def other_ops_on_signed_zeros(device):
     def fn(x):
         arithmetic = 0 - x, -x, x - 0.0, x * 0, x * -0.0, x - x, -(x - x), x + -0.0, x.abs(), x.sqrt().nan_to_num() * 0
-        rounding = x.ceil(), x.round(), x.fmod(1), x // 1, x.sign(), torch.ones_like(x).copysign(x)
+        rounding = x.ceil(), x.round(), x.fmod(1), x.float() // 1, x.sign(), torch.ones_like(x).copysign(x)
         return *arithmetic, *rounding, torch.where(x > 0, 0.0, -0.0), F.pad(x, (1, 0), value=-0.0), x[:, None].sum(1)
 
     x = torch.tensor([-0.0, 0.0, -0.25, 0.25, -2.0, 2.0, -0.5] * 3, device=device)

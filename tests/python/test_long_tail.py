@@ -17,7 +17,7 @@ class TestLongTail:
                 torch.fmax(a, b),
                 torch.fmin(a, b),
                 torch.heaviside(a, b),
-                a.angle(),
+                a.float().angle(),
                 both.nansum(1),
                 both.count_nonzero(0),
             )
@@ -52,6 +52,17 @@ class TestLongTail:
 
         args = (torch.randn(shape, device=device, requires_grad=True) for shape in ((2, 3, 5, 6), (3,)))
         assert_compiles(fn, *args, grad=True)
+
+    def test_a_few_terms_cancel_as_in_eager(self, device):
+        terms = torch.tensor([[1e8, 0.3], [-1e8, -0.4], [1.0, 0.1], [0.25, 1e-9]], device=device)
+        assert_compiles(lambda x: x.sum(0), terms, exact=True, kernels=1)
+
+    def test_a_scatter_into_overlapping_windows(self, device):
+        def fn(x):
+            windows = (x + 1).unfold(0, 2, 1)
+            return windows.select_scatter(windows[:, 1], 1, 0)
+
+        assert_compiles(fn, torch.arange(12.0, device=device), fallbacks=None)
 
     def test_results_whose_types_pytorch_traces_wrongly(self, device):
         def fn(x, bins):

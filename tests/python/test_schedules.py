@@ -61,7 +61,7 @@ CASES = {
     "columns": (lambda x: x.softmax(0), [(40, 1000)], BF16, "columns"),
     "odd_columns": (lambda x: x.sum(1), [(3, 300, 37)], F32, "columns"),
     "one_ragged_column_vector": (lambda x: x[:, :1001].sum(0), [(100, 1008)], BF16, "columns"),
-    "wide_columns": (lambda x: x.sum(0), [(3, 1_200_000)], F32, "1 threads a result"),
+    "wide_columns": (lambda x: x.sum(0), [(5, 1_200_000)], F32, "1 threads a result"),
     "column_extremes": (extremes(0), [(400, 72)], F64, "columns"),
     "split_columns": (lambda x: x.sum(0), [(4099, 264)], BF16, "columns"),
     "split_column_extremes": (extremes(0), [(40_001, 7)], F16, "columns"),

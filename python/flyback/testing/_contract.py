@@ -68,15 +68,20 @@ def _differ(got: torch.Tensor, eager: torch.Tensor) -> torch.Tensor:
     return (got != eager) & ~(got.isnan() & eager.isnan())
 
 
-def assert_accurate(got: torch.Tensor, eager: torch.Tensor, precise: torch.Tensor, what: str = "value") -> None:
-    """Against float64, the RMS error is at most twice eager's plus 4 units in the last place of the RMS size."""
+def assert_accurate(got: torch.Tensor, eager: torch.Tensor, precise: torch.Tensor | None, what: str = "value") -> None:
+    """Against float64, the RMS error is at most twice eager's plus 4 units in the last place of the RMS size.
+
+    With no float64 result, eager's is the reference, and may itself be 4 units off.
+    """
+    units = 4 if precise is not None else 4 + (2 * 4 + 4)
+    precise = eager if precise is None else precise
     finite = eager.isfinite() & got.isfinite()
     _refuse_any(~finite & _differ(got, eager), got, eager, what)
     info = torch.finfo(eager.dtype)
     precise = torch.where(precise.isfinite(), precise.double(), eager.double())
     got, eager, precise = got[finite].double(), eager[finite].double(), precise[finite]
     last_place = info.eps * 2.0 ** math.floor(math.log2(max(_rms(precise), info.tiny)))
-    error, allowed = _rms(got - precise), 2 * _rms(eager - precise) + 4 * last_place
+    error, allowed = _rms(got - precise), 2 * _rms(eager - precise) + units * last_place
     if not error <= allowed:
         raise Mismatch("values", f"{what}: the RMS error is {error:.3g}, but {allowed:.3g} is allowed")
 
@@ -116,10 +121,10 @@ def assert_same_types(got: Any, eager: Any, what: str) -> None:
 
 
 def assert_same_values(got: Any, eager: Any, precise: Any, what: str, *, exact: bool = False) -> None:
-    """Of trees with the same types. Eager stands in for whatever the float64 run `precise` lacks."""
+    """Of trees with the same types. `precise` is from a float64 run, if there was one."""
     eager_leaves, precise_leaves = pytree.tree_leaves(eager), pytree.tree_leaves(precise)
     if len(precise_leaves) != len(eager_leaves):
-        precise_leaves = eager_leaves
+        precise_leaves = [None] * len(eager_leaves)
     for (name, ours), theirs, best in zip(_named_leaves(got, what), eager_leaves, precise_leaves, strict=True):
         if isinstance(theirs, torch.Tensor):
             if not theirs.is_meta:
@@ -128,13 +133,13 @@ def assert_same_values(got: Any, eager: Any, precise: Any, what: str, *, exact: 
             if ours != theirs:
                 raise Mismatch("values", f"{name}: it is {ours!r}, and eager's is {theirs!r}")
         elif isinstance(theirs, float):
-            numbers = (torch.tensor(x, dtype=torch.float64) for x in (ours, theirs, best))
-            _assert_same_elements(*numbers, name=name, exact=exact)
+            found, wanted, reference = (torch.tensor(x, dtype=torch.float64) for x in (ours, theirs, best or 0.0))
+            _assert_same_elements(found, wanted, None if best is None else reference, name, exact)
 
 
 def _assert_same_elements(got: torch.Tensor, eager: torch.Tensor, precise: Any, name: str, exact: bool) -> None:
     has_precise = isinstance(precise, torch.Tensor) and precise.shape == eager.shape
-    got, eager, precise = _as_plain(got), _as_plain(eager), _as_plain(precise if has_precise else eager)
+    got, eager, precise = _as_plain(got), _as_plain(eager), _as_plain(precise) if has_precise else None
     if exact or not eager.is_floating_point():
         assert_identical(got, eager, name)
     elif not torch.equal(got, eager):
