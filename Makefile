@@ -14,7 +14,8 @@ CMAKE := $(VENV)/bin/cmake -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE
 CPP_FILES = $(shell find src tests/cpp -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
 NVIDIA_FOLDERS := import glob, sysconfig; print(":".join(glob.glob(sysconfig.get_path("platlib") + "/nvidia/*/lib")))
 
-.PHONY: demo install test test-cpp test-python test-slow test-package bench lint lint-cpp lint-python format clean
+.PHONY: demo install test test-cpp test-python test-slow test-package conformance random-programs
+.PHONY: bench lint lint-cpp lint-python format clean
 .NOTPARALLEL:
 
 demo: install
@@ -39,6 +40,14 @@ test-python: $(VENV)/.has-test install
 
 test-slow: $(VENV)/.has-test install
 	$(RUN) -m pytest -n 2 -m slow tests/python
+
+# Both resume from their results; remove $(BUILD)/conformance to start afresh.
+conformance: $(VENV)/.has-test install
+	$(RUN) tests/conformance/run.py --workers $(JOBS) --results $(BUILD)/conformance/operators-cpu.jsonl
+	$(RUN) tests/conformance/publish.py $(BUILD)/conformance/operators-cpu.jsonl
+
+random-programs: $(VENV)/.has-test install
+	$(RUN) tests/conformance/run_random_programs.py 0:5000 --workers $(JOBS) --results $(BUILD)/conformance/random.jsonl
 
 test-package: $(VENV)/.has-test
 	$(RUN) -m pytest tests/packaging
