@@ -278,11 +278,6 @@ Value heaviside(const Site& s) {
   return where(eq(x, 0), s.tensor(1), cast(x > 0, s.dtype()));
 }
 
-Value angle(const Site& s) {
-  const Value x = s.math(0);
-  return where(is_nan(x), x, where(x < 0, full(x, std::numbers::pi, {}), 0));
-}
-
 Value converted(const Site& s) {
   // A GPU kernel takes a 0-d CPU tensor by value. Other operands on another device do not get this far.
   return cast(s.tensor(0), s.dtype());
@@ -302,7 +297,6 @@ Values native_dropout(const Site& s) {
 void add_unary(Table& table) {
   table.add("neg", unary<Op::Neg>);
   table.add("abs", [](const Site& s) { return s.on_gpu() && s.dtype() == DType::Bool ? s.tensor(0) : abs(s.math(0)); });
-  table.add("angle", angle);
   table.add("_conj_physical", [](const Site& s) { return s.tensor(0); });
   table.add("bitwise_not", unary<Op::Not>);
   table.add("sqrt", unary<Op::Sqrt>);

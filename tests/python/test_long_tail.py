@@ -17,13 +17,16 @@ class TestLongTail:
                 torch.fmax(a, b),
                 torch.fmin(a, b),
                 torch.heaviside(a, b),
-                a.float().angle(),
                 both.nansum(1),
                 both.count_nonzero(0),
             )
 
         values = torch.tensor(EXTREMES, device=device, dtype=dtype)
         assert_compiles(fn, values[:, None], values)
+
+    def test_zeta_of_an_infinite_order(self, device):
+        q = torch.tensor([-1.5, 0.5, 1.0, 2.5], device=device)
+        assert_compiles(torch.special.zeta, torch.full_like(q, torch.inf), q)
 
     def test_searches_agree_on_nan_ties_and_unsorted_boundaries(self, device):
         def fn(boundaries, values):
