@@ -61,6 +61,23 @@ Value reduce_into(const Site& s, Value x, const Places& places, Value values) {
   return reshape(is_float(dtype) ? widen(total) / divisor : floor_divide(total, divisor), s.shape());
 }
 
+// Tracing leaves the shapes of these ops' sources unchecked, so two symbols that should agree may not.
+Value slice_source(const Site& s, const Places& places) {
+  require(s.tensor(2).rank() <= 1, "its index is not a vector");
+  const Value source = with_a_dim(s.tensor(3));
+  require(source.sizes() == places.sizes, "its source may differ in shape");
+  return source;
+}
+
+// The same holds for values that broadcast.
+Value fitting(Value values, const Shape& sizes) {
+  auto fits = [](const Expr& from, const Expr& to) { return from == 1 || from == to; };
+  require(values.sizes().size() <= sizes.size() &&
+              std::equal(values.sizes().rbegin(), values.sizes().rend(), sizes.rbegin(), fits),
+          "its values may not broadcast");
+  return values;
+}
+
 // The source may be larger than the index.
 Value element_source(const Site& s, Value x, const Places& places) {
   if (!s.is_tensor(3)) return s.checked(3, x.dtype());
@@ -96,23 +113,23 @@ Value index_reduce(const Site& s) {
   require(s.dtype() != DType::Bool, "it reduces bools");
   require(!wants_fixed_order(s), "PyTorch has no deterministic kernel for it");
   const Value x = with_a_dim(s.tensor(0));
-  const Value source = with_a_dim(s.tensor(3));
-  require(s.tensor(2).rank() <= 1, "its index is not a vector");
   const Places places = slices(s, x);
-  require(std::ranges::equal(source.sizes(), places.sizes, {}, &Expr::hint, &Expr::hint),
-          "its source differs in shape");
-  return reduce_into(s, x, places, source);
+  return reduce_into(s, x, places, slice_source(s, places));
 }
 
 Value index_copy(const Site& s) {
   const Value x = with_a_dim(s.tensor(0));
-  return reshape(write(s, x, slices(s, x), s.tensor(3), std::nullopt), s.shape());
+  const Places places = slices(s, x);
+  return reshape(write(s, x, places, slice_source(s, places), std::nullopt), s.shape());
 }
 
 Value index_add(const Site& s) {
   const Value x = with_a_dim(s.tensor(0));
-  const Value values = s.equals("alpha", 1) ? s.tensor(3) : narrow(s.math(3) * s.math("alpha"), s.dtype());
-  return reshape(write(s, x, slices(s, x), values, Reduction::Sum), s.shape());
+  const Places places = slices(s, x);
+  const Value source = slice_source(s, places);
+  require(source.dtype() == x.dtype(), "its source differs in dtype");
+  const Value values = s.equals("alpha", 1) ? source : narrow(s.math(3) * s.math("alpha"), s.dtype());
+  return reshape(write(s, x, places, values, Reduction::Sum), s.shape());
 }
 
 Value index_fill(const Site& s) {
@@ -127,6 +144,7 @@ Value put(const Site& s) {
   require(!s.tensors().aten().deterministic || (accumulates && !s.on_gpu()),
           "PyTorch has no deterministic kernel for it");
   const Value index = s.tensor(1);
+  require(product(s.tensor(2).sizes()) == product(index.sizes()), "its source may differ in size");
   const Value source = reshape(s.tensor(2), index.sizes());
   return reshape(scatter(flatten(s.tensor(0)), flat_places(index), source, sum_if(accumulates)), s.shape());
 }
@@ -186,7 +204,7 @@ Value put_by_mask(const Site& s, Value x, Value mask, int lead) {
     const Value index = where(is_wrong, -1, maximum(counts - 1, 0));
     values = gather(values, replacing(values, lead, reshape(index, mask.sizes())));
   }
-  values = broadcast(values, x.sizes());
+  values = broadcast(fitting(values, x.sizes()), x.sizes());
   Shape padded = mask.sizes();
   padded.resize(x.sizes().size() - lead, 1);
   return where(reshape(mask, padded), s.flag("accumulate") ? x + values : values, x);
@@ -202,7 +220,8 @@ Value index_put(const Site& s) {
     if (index.dtype() == DType::Bool) return put_by_mask(s, x, index, static_cast<int>(given - indices.begin()));
   }
   const Places places = advanced(s, x, 1);
-  return write(s, x, places, without_leading_ones(s.tensor(2), places.sizes.size()), sum_if(s.flag("accumulate")));
+  const Value values = fitting(without_leading_ones(s.tensor(2), places.sizes.size()), places.sizes);
+  return write(s, x, places, values, sum_if(s.flag("accumulate")));
 }
 
 Value masked_index_add(const Site& s) {

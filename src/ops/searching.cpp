@@ -18,6 +18,7 @@ Value insertion_point(const Site& s, Key boundaries_key, Key values_key) {
   const Value values = s.rounded(values_key, dtype);
   const int last = boundaries.rank() - 1;
   require(last == 0 || last == values.rank() - 1, "its boundaries do not match its values");
+  require(!s.has("side") || s.text("side") == "left" || s.text("side") == "right", "its side is not known");
   require(!(s.flag("right") && s.text("side") == "left"), "it names both sides");
   require(boundaries.size(last).is_constant(), "the number of boundaries is symbolic");
   const bool goes_right = s.flag("right") || s.text("side") == "right";
@@ -37,6 +38,11 @@ Value insertion_point(const Site& s, Key boundaries_key, Key values_key) {
   return cast(low, s.dtype());
 }
 
+Value bucket(const Site& s) {
+  require(s.tensor(1).rank() == 1, "its boundaries are not a vector");
+  return insertion_point(s, 1, 0);
+}
+
 Value is_in(const Site& s) {
   const DType dtype = s.common_type(0, 1);
   require(dtype != DType::Bool, "it compares bools");
@@ -53,7 +59,7 @@ Value is_in(const Site& s) {
 
 void add_searching(Table& table) {
   table.add("searchsorted.Tensor searchsorted.Scalar", [](const Site& s) { return insertion_point(s, 0, 1); });
-  table.add("bucketize.Tensor bucketize.Scalar", [](const Site& s) { return insertion_point(s, 1, 0); });
+  table.add("bucketize.Tensor bucketize.Scalar", bucket);
   table.add("isin.Tensor_Tensor isin.Tensor_Scalar isin.Scalar_Tensor", is_in);
 }
 

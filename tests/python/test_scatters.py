@@ -105,6 +105,29 @@ class TestBadPlaces:
         with pytest.raises(IndexError):
             torch.compile(fn, backend="flyback", fullgraph=True)(torch.ones(4), torch.tensor([0, 1, 2, 4]))
 
+    @parametrize(
+        "fn,shape,dynamic",
+        [
+            (lambda x, index, source: x.index_add(0, index, source), (4, 1), False),
+            (lambda x, index, source: x.index_copy(0, index, source), (1, 7), False),
+            (lambda x, index, source: x.index_copy(0, index, source), (2, 7), True),
+            (lambda x, index, source: x.index_put((index,), source), (2, 7), True),
+            (lambda x, index, source: x.index_put((x[:, 0] > 0,), source), (5, 3), True),
+            (lambda x, index, source: x.put(index, source), (2,), True),
+        ],
+    )
+    def test_a_source_of_the_wrong_shape_raises(self, device, fn, shape, dynamic):
+        compiled = torch.compile(fn, backend="flyback", fullgraph=True, dynamic=dynamic)
+        with pytest.raises((RuntimeError, IndexError), match=r"shape|umber of"):
+            compiled(torch.ones(5, 7), torch.arange(4), torch.ones(shape))
+
+    def test_a_search_that_eager_rejects_raises(self, device):
+        x = torch.ones(2, 3)
+        with pytest.raises(RuntimeError, match="side can only be"):
+            torch.compile(lambda x: torch.searchsorted(x, x, side="up"), backend="flyback")(x)
+        with pytest.raises(RuntimeError, match="must be 1 dimension"):
+            torch.compile(lambda x: torch.bucketize(x, x), backend="flyback")(x)
+
 
 # On a GPU a bad index trips an assertion, after which the process cannot use the device.
 instantiate_device_type_tests(TestBadPlaces, globals(), only_for="cpu")
