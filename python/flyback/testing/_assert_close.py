@@ -1,7 +1,9 @@
 """Compares tensors, numbers and nested containers of them."""
 
+import dataclasses
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -26,9 +28,9 @@ def assert_close(
 ) -> None:
     """Assert that ``|actual - expected| <= atol + rtol * |expected|`` everywhere.
 
-    The arguments, and the default tolerances of each dtype, are those of `torch.testing.assert_close`. Sequences and
-    mappings are compared item by item, and what is neither a tensor nor a number must be equal. Two float8 tensors of
-    one dtype must have the same bits, whatever the tolerances.
+    The arguments, and the default tolerances of each dtype, are those of `torch.testing.assert_close`. Sequences,
+    mappings and dataclasses are compared item by item, and what is neither a tensor nor a number must be equal. Two
+    float8 tensors of one dtype must have the same bits, whatever the tolerances.
 
     A failure gives the path of each item that differs, how many of its elements do, and the size and index of the
     worst; for float8, of the first. `msg` replaces that text, or is a function that rewrites it.
@@ -66,6 +68,12 @@ def _is_float8(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and dtype_name(value.dtype).startswith("float8")
 
 
+def _field_names(value: Any) -> list[str]:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [field.name for field in dataclasses.fields(value) if field.compare]
+    return sorted(vars(value)) if isinstance(value, SimpleNamespace) else []
+
+
 def _mismatches(actual: Any, expected: Any, path: str, options: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if isinstance(actual, Mapping) and isinstance(expected, Mapping):
         missing, extra = [key for key in expected if key not in actual], [key for key in actual if key not in expected]
@@ -80,6 +88,9 @@ def _mismatches(actual: Any, expected: Any, path: str, options: dict[str, Any]) 
             return
         for index, pair in enumerate(zip(actual, expected, strict=True)):
             yield from _mismatches(pair[0], pair[1], f"{path}[{index}]", options)
+    elif type(actual) is type(expected) and (names := _field_names(expected)) and names == _field_names(actual):
+        for name in names:
+            yield from _mismatches(getattr(actual, name), getattr(expected, name), f"{path}.{name}", options)
     elif text := _leaf_mismatch(actual, expected, options):
         yield path, text
 

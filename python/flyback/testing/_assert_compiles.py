@@ -4,7 +4,7 @@ import contextlib
 import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from types import FunctionType, SimpleNamespace
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -106,10 +106,9 @@ class Comparison:
         self._target, self._options = target, parse_options(options)
         self._graphs: list[CompiledGraph] = []
         self._eager = self._precise = self._traced = _torch.original_callable(fn)
-        if isinstance(self._eager, torch.nn.Module):
-            module = self._eager
-            self._eager, self._traced = copy.deepcopy(module), copy.deepcopy(module)
-            self._precise = copy.deepcopy(module).double()
+        if isinstance(_owner_of(self._eager), torch.nn.Module):
+            self._eager, self._traced, self._precise = (copy.deepcopy(self._eager) for _ in range(3))
+            _owner_of(self._precise).double()
         self._compiled = torch.compile(
             _new_caller_of(self._traced),
             backend=backend or backend_around(self._compile_graph),
@@ -155,6 +154,7 @@ class Comparison:
         seeded = _generator_states()
         with torch.set_grad_enabled(self._grad):
             outputs = fn(*inputs[0], **inputs[1])
+        outputs, inputs, owner = _contract.opened(outputs), _contract.opened(inputs), _owner_of(owner)
         state = [*owner.parameters(), *owner.buffers()] if isinstance(owner, torch.nn.Module) else []
         gradients = _gradients(outputs, (inputs, state)) if self._grad else ()
         parts = {"output": outputs, "input": inputs, "state": state, "gradient": gradients}
@@ -184,6 +184,11 @@ class _WidenOperands(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+def _owner_of(fn: Any) -> Any:
+    """The object of a bound method, which a deep copy of the method copies too."""
+    return fn.__self__ if isinstance(fn, MethodType) else fn
+
+
 def _new_caller_of(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Dynamo keeps compiled code on the code object, and the sizes it has seen under the code's name."""
 
@@ -204,6 +209,8 @@ def _gradients(outputs: Any, inputs: Any) -> tuple[torch.Tensor | None, ...]:
     outputs, inputs = ([t for t in _contract.tensors(tree) if t.requires_grad] for tree in (outputs, inputs))
     if not outputs:
         raise flyback.InputError("grad=True, but no output requires a gradient")
+    if not inputs:
+        raise flyback.InputError("grad=True, but no argument requires a gradient; to check a module's, pass it as `fn`")
     generator = torch.Generator().manual_seed(1)
     weights = [(torch.randint(4, 13, output.shape, generator=generator) / 8).to(output) for output in outputs]
     return torch.autograd.grad(outputs, inputs, weights, allow_unused=True)

@@ -1,8 +1,10 @@
 """The numerical contract, and what else of a result must be as eager's: its type, strides and aliasing."""
 
 import copy
+import dataclasses
 import math
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -22,6 +24,26 @@ def tensors(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
+def opened(tree: Any, _within: tuple[int, ...] = ()) -> Any:
+    """With arrays as tensors, and objects as dicts of their tensors and numbers, so that the checks can see them."""
+
+    def open_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor) or callable(leaf) or id(leaf) in _within:
+            return leaf
+        if getattr(getattr(leaf, "dtype", None), "kind", None) in tuple("biufc"):
+            return torch.as_tensor(leaf.copy())
+        if isinstance(leaf, complex):
+            return torch.tensor(leaf, dtype=torch.complex128)
+        names = [field.name for field in dataclasses.fields(leaf)] if dataclasses.is_dataclass(leaf) else []
+        if not isinstance(leaf, ModuleType):
+            names += getattr(leaf, "__dict__", ())
+        members = {name: opened(getattr(leaf, name, None), (*_within, id(leaf))) for name in sorted(set(names))}
+        kept = {name: value for name, value in members.items() if isinstance(value, int | float) or tensors(value)}
+        return {"__class__": type(leaf).__name__, **kept} if kept else leaf
+
+    return pytree.tree_map(open_leaf, tree)
+
+
 def copied(tree: Any) -> Any:
     """A deep copy whose tensors keep their strides, offsets and sharing of memory."""
     copies: dict[int, Any] = {}
@@ -36,14 +58,32 @@ def copied(tree: Any) -> Any:
 
 
 def in_float64(tree: Any) -> Any:
-    """A copy with its float tensors and float dtypes widened."""
+    """A copy with its float tensors and float dtypes widened. Tensors keep their strides and sharing of memory.
+
+    A reference that computed something else would make eager's error, and so the allowance, as large as the result.
+    """
+    storages: dict[tuple[int, torch.dtype], torch.Tensor] = {}
 
     def wide(dtype: torch.dtype) -> torch.dtype:
         return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
 
+    def widen_tensor(tensor: torch.Tensor) -> torch.Tensor:
+        is_plain = type(tensor) is torch.Tensor and not (tensor.is_conj() or tensor.is_neg() or tensor.is_quantized)
+        if not (is_plain and _is_strided(tensor) and not tensor.is_nested and tensor.numel()):
+            return tensor.to(wide(tensor.dtype), copy=True)
+        storage = tensor.untyped_storage()
+        key = (storage.data_ptr(), tensor.dtype)
+        if key not in storages:
+            whole = tensor.as_strided((storage.nbytes() // tensor.element_size(),), (1,), 0)
+            storages[key] = whole.to(wide(tensor.dtype), copy=True)
+        shared = storages[key]
+        return shared.new_empty(0).set_(
+            shared.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
+
     def widen(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
-            return leaf.detach().to(wide(leaf.dtype), copy=True).requires_grad_(leaf.requires_grad)
+            return widen_tensor(leaf.detach()).requires_grad_(leaf.requires_grad)
         return wide(leaf) if isinstance(leaf, torch.dtype) else copy.deepcopy(leaf)
 
     return pytree.tree_map(widen, tree)

@@ -17,8 +17,9 @@ _Class = TypeVar("_Class", bound=type)
 def instantiate_device_type_tests(
     generic_test_class: type,
     scope: MutableMapping[str, Any],
-    except_for: str | Iterable[str] | None = None,
+    *,
     only_for: str | Iterable[str] | None = None,
+    except_for: str | Iterable[str] | None = None,
 ) -> None:
     """Put the subclasses `TestFooCPU` and `TestFooCUDA` of `TestFoo` in `scope`, which is the module's `globals()`.
 

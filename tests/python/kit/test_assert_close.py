@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import pytest
@@ -21,6 +22,11 @@ class TestAssertClose:
         assert "4 / 4" in complaint(x + 2**-7, x)
         assert "4 / 4" in complaint(x.double() + 2**-20, x.double())
         assert "4 / 4" in complaint(x.long() * 2**60 + 1, x.long() * 2**60)
+
+    def test_looks_into_dataclasses(self, device):
+        box, x = dataclasses.make_dataclass("Box", ["content"]), torch.ones(4, device=device)
+        assert_close(box(x + 2**-20), box(x))
+        assert "At item [0].content" in complaint([box(x + 1)], [box(x)])
 
     def test_gives_the_count_size_and_place_of_the_worst(self, device):
         expected = torch.ones(2, 3, device=device)
