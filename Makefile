@@ -41,7 +41,7 @@ test-python: $(VENV)/.has-test install
 test-slow: $(VENV)/.has-test install
 	$(RUN) -m pytest -n 2 -m slow tests/python
 
-# Both resume from their results; remove $(BUILD)/conformance to start afresh.
+# Both resume from their results, while flyback and PyTorch are unchanged.
 conformance: $(VENV)/.has-test install
 	$(RUN) tests/conformance/run.py --workers $(JOBS) --results $(BUILD)/conformance/operators-cpu.jsonl
 	$(RUN) tests/conformance/publish.py $(BUILD)/conformance/operators-cpu.jsonl

@@ -8,9 +8,13 @@ import multiprocessing
 import os
 import sys
 import time
+import zlib
 from collections import Counter, deque
+from importlib.metadata import version
 from multiprocessing.connection import wait
 from pathlib import Path
+
+import flyback
 
 FAULTS = ("failed", "crashed", "hung")
 JOBS_PER_WORKER = 500  # PyTorch's caches grow with each compile.
@@ -114,15 +118,24 @@ def faults(records):
     return [job for job, record in records.items() if record["verdict"] in FAULTS]
 
 
+def build_stamp():
+    """Differs for any other flyback or PyTorch."""
+    package = Path(flyback.__file__).parent
+    files = [*sorted(package.rglob("*.py")), Path(flyback._core.__file__)]
+    return f"{zlib.crc32(b''.join(map(Path.read_bytes, files))):08x} {version('torch')}"
+
+
 def run(jobs, judge, options):
-    """Returns each job's record. Of the jobs in the results file, only those with a fault run again."""
-    earlier = read_records(options.results)
+    """Returns each job's record. Of those that this build has left in the results file, only faults run again."""
+    build = build_stamp()
+    earlier = {job: record for job, record in read_records(options.results).items() if record.get("build") == build}
     records = {job: earlier[job] for job in jobs if job in earlier and earlier[job]["verdict"] not in FAULTS}
     remaining = [job for job in jobs if job not in records]
     if options.results:
         options.results.parent.mkdir(parents=True, exist_ok=True)
     start = shown = time.monotonic()
     for done, record in enumerate(_records_as_they_come(remaining, judge, options), 1):
+        record["build"] = build
         records[record["job"]] = record
         if options.results:
             with options.results.open("a") as file:

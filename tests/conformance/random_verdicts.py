@@ -68,7 +68,7 @@ def differences(program, device, backend_name):
             for kind, message in differences_in_call(program, call, device, compiled, backend):
                 found[f"call {index}, {kind}"] = message
         except Exception as error:
-            found[f"call {index}, error"] = "".join(traceback.format_exception_only(error))[:2000]
+            found[f"call {index}, {type(error).__name__}"] = "".join(traceback.format_exception_only(error))[:2000]
     return found
 
 
