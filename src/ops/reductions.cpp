@@ -138,9 +138,11 @@ Value log_softmax(const Site& s) {
 Value softmax_backward(const Site& s) {
   const Value gradient = widen(s.tensor(0));
   const Value y = widen(s.tensor(1));
-  const Value total = sum(gradient * y, reduced_dims(s));
-  // Each is eager's form on that device. They round differently where the terms cancel.
-  return s.on_gpu() ? fma(-y, total, gradient * y) : y * (gradient - total);
+  if (s.dtype() != DType::Float32) return y * (gradient - sum(gradient * y, reduced_dims(s)));
+  // Under a sharp softmax the total all but cancels the largest term's gradient, so it is kept in two parts.
+  const Value total = sum(cast(gradient, DType::Float64) * cast(y, DType::Float64), reduced_dims(s));
+  const Value high = cast(total, DType::Float32);
+  return y * ((gradient - high) - cast(total - cast(high, DType::Float64), DType::Float32));
 }
 
 Value log_softmax_backward(const Site& s) {

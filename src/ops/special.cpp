@@ -176,9 +176,9 @@ Value zeta(const Site& s) {
   const Value order = with_spare_digits(full_precision(s, 0));
   const Value q = with_spare_digits(full_precision(s, 1));
   const Value remainder = order - 2 * apply(Op::Floor, {order * 0.5});
-  const Value is_even = eq(remainder, 0) | eq(order, kInfinity);
-  const Value parity = where(eq(remainder, 1), -1, where(is_even, full(order, 1, {}), kNan));
-  return without_spare_digits(where(eq(order, 1), kInfinity, where(order < 1, kNan, zeta_of_any(order, parity, q))));
+  const Value parity = where(eq(remainder, 1), -1, where(eq(remainder, 0), full(order, 1, {}), kNan));
+  const Value diverges = eq(order, 1) | (eq(order, kInfinity) & (q < 0));
+  return without_spare_digits(where(diverges, kInfinity, where(order < 1, kNan, zeta_of_any(order, parity, q))));
 }
 
 // As in eager, the poles below 0 are finite, since pi is rounded.

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from flyback.testing import assert_compiles, dtypes, instantiate_device_type_tests
+from flyback.testing import assert_close, assert_compiles, dtypes, instantiate_device_type_tests
 
 EXTREMES = [torch.nan, torch.inf, -torch.inf, 0.0, 1.5, -2.0, 3.0]
 
@@ -59,6 +59,13 @@ class TestLongTail:
     def test_a_few_terms_cancel_as_in_eager(self, device):
         terms = torch.tensor([[1e8, 0.3], [-1e8, -0.4], [1.0, 0.1], [0.25, 1e-9]], device=device)
         assert_compiles(lambda x: x.sum(0), terms, exact=True, kernels=1)
+
+    def test_the_gradient_of_a_sharp_softmax_does_not_cancel(self, device):
+        y = torch.tensor([9.0, 1.0, -2.0, 0.5, 0.0], device=device).softmax(0)
+        gradient = torch.tensor([7.3, -1.1, 4.0, 8.6, 2.2], device=device)
+        compiled = torch.compile(torch.ops.aten._softmax_backward_data, backend="flyback", fullgraph=True)
+        precise = y.double() * (gradient.double() - gradient.double() @ y.double())
+        assert_close(compiled(gradient, y, 0, y.dtype).double(), precise, rtol=3e-7, atol=0)
 
     def test_a_scatter_into_overlapping_windows(self, device):
         def fn(x):
