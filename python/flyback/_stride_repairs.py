@@ -16,7 +16,16 @@ def stride_repairs() -> dict[Any, Any]:
     repairs = {op: functools.partial(_scatter_into_a_copy, op) for op in scatters}
     for op in (aten.channel_shuffle.default, aten.max_unpool2d.default):
         repairs[op] = functools.partial(_keep_channels_last, op)
+    for op in (aten.index_fill.int_Scalar, aten.index_fill.int_Tensor):
+        repairs[op] = functools.partial(_fill_a_clone, op)
     return repairs
+
+
+def _fill_a_clone(op: _torch.OpOverload, x: torch.Tensor, *args: Any) -> Any:
+    """Eager keeps the order of the dims in memory, and the result is traced as contiguous."""
+    if _torch.is_known_contiguous(x):
+        return NotImplemented
+    return torch.ops.aten.copy.default(torch.empty_like(x), op(x.contiguous(), *args))
 
 
 def _keep_channels_last(op: _torch.OpOverload, x: torch.Tensor, *args: Any) -> Any:

@@ -6,7 +6,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
-from typing import Any
+from typing import Any, cast
 
 import sympy  # type: ignore[import-untyped]
 import torch
@@ -276,7 +276,7 @@ def traced_value(shape_env: Any, expression: sympy.Expr) -> int | None:
 
 def backend_named(name: str) -> Compiler:
     try:
-        return torch._dynamo.lookup_backend(name)
+        return cast(Compiler, torch._dynamo.lookup_backend(name))
     except torch._dynamo.exc.InvalidBackend:
         raise InputError(f"no backend is named {name!r}; there are {torch.compiler.list_backends(())}") from None
 

@@ -83,6 +83,6 @@ def judge(job):
         "verdict": "failed" if failures else "passed" if has_passed else "not applicable",
         "detail": "\n".join(failures),
         "torch": database.TORCH_VERSION,
-        "machine": torch.cuda.get_device_name() if device == "cuda" else f"an {host_isa().upper()} CPU",
+        "machine": torch.cuda.get_device_name() if device == "cuda" else f"{host_isa().upper()} CPU",
         "samples": samples,
     }

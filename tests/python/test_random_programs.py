@@ -22,6 +22,12 @@ class TestRandomPrograms:
     def test_a_running_sum_through_a_reshape(self, device):
         assert_compiles(lambda x: x.t().reshape(-1).cumsum(0), torch.randn(6, 35, device=device))
 
+    def test_a_filled_tensor_keeps_its_order_in_memory(self, device):
+        def fn(x, index):
+            return x.index_fill(1, index, 3), x.index_fill_(0, index, x[0, 0].clone()).abs()
+
+        assert_compiles(fn, torch.randn(6, 16, device=device)[:, ::2].t(), torch.tensor([0, 2], device=device))
+
     def test_a_long_chain_of_reshapes_and_transposes(self, device):
         def shuffle(x):
             for rows in (6, 10, 14) * 10:
