@@ -11,7 +11,7 @@ file(GLOB_RECURSE binding_sources CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/src/b
 # A domain of its own keeps its types and settings apart from those of Triton, which uses nanobind too.
 nanobind_add_module(_core NB_DOMAIN flyback STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
 target_include_directories(_core PRIVATE "${PROJECT_SOURCE_DIR}/src")
-target_link_libraries(_core PRIVATE flyback_compiler flyback_runtime)
+target_link_libraries(_core PRIVATE flyback_compiler flyback_standalone)
 target_precompile_headers(_core PRIVATE <nanobind/nanobind.h> ${flyback_standard_headers})
 
 install(TARGETS _core LIBRARY DESTINATION flyback)

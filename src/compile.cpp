@@ -82,11 +82,11 @@ Facts traced_facts(const AtenGraph& aten) {
   return facts;
 }
 
-Compiled compile(const AtenGraph& aten, const Facts& facts, const CompileOptions& options) {
+Compiled compile_to_source(const AtenGraph& aten, const Facts& facts, const CompileOptions& options) {
   Compiled compiled;
   PassLog passes(compiled);
 
-  Lowered lowered = options.retarget_to_gpu ? lower(retarget_to_gpu(aten)) : lower(aten);
+  Lowered lowered = options.retarget_to_gpu ? lower(retarget(aten, Device::Cuda)) : lower(aten);
   report_fallbacks(aten, lowered.fallbacks, options.refuse_fallbacks);
   compiled.fallbacks = std::move(lowered.fallbacks);
   verify(lowered.graph);
@@ -107,6 +107,12 @@ Compiled compile(const AtenGraph& aten, const Facts& facts, const CompileOptions
 
   assemble(std::move(program), memory, aten, facts, options.target, compiled);
   passes.done("emit", compiled.plan);
+  return compiled;
+}
+
+Compiled compile(const AtenGraph& aten, const Facts& facts, const CompileOptions& options) {
+  Compiled compiled = compile_to_source(aten, facts, options);
+  PassLog passes(compiled);
   build(compiled, options.target);
   passes.done("build", compiled.plan);
   return compiled;

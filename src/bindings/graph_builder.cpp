@@ -131,6 +131,7 @@ void bind_graph_builder(nb::module_& module) {
       .def(nb::init<>())
       .def_ro("symbol_count", &AtenGraph::symbol_count)
       .def_rw("allow_tf32", &AtenGraph::allow_tf32)
+      .def_rw("allow_tf32_convolution", &AtenGraph::allow_tf32_convolution)
       .def_rw("deterministic", &AtenGraph::deterministic)
       .def_rw("default_dtype", &AtenGraph::default_dtype)
       .def("add_symbol", add_symbol, "low"_a.none(), "high"_a.none(), "hint"_a)

@@ -41,6 +41,14 @@ std::string identity_of(const Specialised& specialised) {
   return key;
 }
 
+void report_bad_indices(Specialised& specialised) {
+  const Kernel& kernel = specialised.kernel;
+  if (kernel.device != Device::Cuda || std::ranges::count(kernel.body, InstrKind::CheckIndex, &Instr::kind) == 0)
+    return;
+  specialised.parameters.push_back({Parameter::Kind::Faults, DType::Int32, false, {}});
+  specialised.arguments.emplace_back();
+}
+
 class Assembler {
  public:
   Assembler(const Program& program, const AtenGraph& aten, const Facts& facts, const Target& target, Compiled& compiled)
@@ -48,6 +56,7 @@ class Assembler {
 
   void add_launch(Task& task) {
     Specialised specialised = specialise_(std::move(*task.kernel()));
+    if (aten_.standalone) report_bad_indices(specialised);
     const auto [known, is_new] = numbers_.emplace(identity_of(specialised), static_cast<int>(emitted_.size()));
     if (is_new) add_kernel(specialised, kernel_name(aten_, task.origins));
     const int number = known->second;

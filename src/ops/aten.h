@@ -62,8 +62,12 @@ struct AtenGraph {
   // they are traced as views of its new value. PyTorch takes only their layout, offset included, and makes them anew.
   std::map<std::size_t, std::size_t> views_of_inputs;
 
+  // For a bundle, where no PyTorch will be there to run an op.
+  bool standalone = false;
+
   // PyTorch's settings when the graph was traced.
   bool allow_tf32 = false;
+  bool allow_tf32_convolution = false;
   bool deterministic = false;
   DType default_dtype = DType::Float32;
 };

@@ -29,7 +29,6 @@ class Table {
   void add_view(std::string_view names, Values (*lowering)(const Site&)) { insert(names, {nullptr, lowering, true}); }
 
   [[nodiscard]] const Lowering* find(const std::string& op) const;
-  [[nodiscard]] const std::unordered_map<std::string, Lowering>& entries() const { return entries_; }
 
  private:
   void insert(std::string_view names, const Lowering& lowering);
@@ -41,6 +40,7 @@ const Table& lowerings();
 
 // One for each family's file.
 void add_activations(Table& table);
+void add_attention(Table& table);
 void add_bessel(Table& table);
 void add_convolution(Table& table);
 void add_factories(Table& table);

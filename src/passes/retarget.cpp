@@ -2,9 +2,9 @@
 
 namespace flyback {
 
-AtenGraph retarget_to_gpu(AtenGraph aten) {
+AtenGraph retarget(AtenGraph aten, Device device) {
   for (AtenValue& value : aten.values) {
-    if (value.device == Device::Cpu) value.device = Device::Cuda;
+    if (value.device != Device::Other) value.device = device;
   }
   return aten;
 }

@@ -9,6 +9,7 @@
 
 #include "plan/dtype.h"
 #include "plan/layout.h"
+#include "plan/routine.h"
 #include "plan/specialisation.h"
 #include "plan/target.h"
 
@@ -55,6 +56,7 @@ struct KernelCode {
   Specialisation parameters;
   int block_threads = 0;  // on a GPU
   std::string binary;     // a shared object or a cubin
+  std::string ptx = {};   // in a bundle, for newer GPUs
 };
 
 // A CPU kernel's entry point. `arguments` points to each passed argument, as for cuLaunchKernel. It does the work items
@@ -62,7 +64,8 @@ struct KernelCode {
 enum class CpuStatus : std::uint8_t { Ok = 0, IndexOutOfRange = 1, DivisionByZero = 2 };
 using CpuEntry = int(void* const* arguments, std::int64_t begin, std::int64_t end, void* scratch);
 
-// For a Pointer or Scalar, a buffer and an offset in elements; for a Size or Reach, the value alone.
+// For a Pointer or Scalar, a buffer and an offset in elements; for a Size or Reach, the value alone; for Faults,
+// nothing.
 struct LaunchArgument {
   int buffer = -1;
   Expr value;
@@ -95,6 +98,7 @@ struct HostCall {
   bool is_library = false;  // a convolution or attention, not a fallback: it keeps no reference to its operands
   std::vector<Operand> operands;
   std::vector<Binding> results;
+  Routine routine = {};
 };
 
 struct Allocate {
@@ -118,6 +122,7 @@ struct Plan {
   int symbol_count = 0;
   std::vector<Buffer> buffers;
   std::vector<Binding> inputs;
+  std::vector<std::string> input_names;  // of the first few, for messages
   std::vector<KernelCode> kernels;
   std::vector<Step> steps;
   std::vector<Operand> outputs;  // equal TensorRefs are one object

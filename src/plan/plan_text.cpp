@@ -30,6 +30,7 @@ std::string parameter_text(const Parameter& parameter) {
     case Parameter::Kind::Scalar: text = concat(parameter.dtype, " scalar"); break;
     case Parameter::Kind::Size: text = "size"; break;
     case Parameter::Kind::Reach: text = "reach"; break;
+    case Parameter::Kind::Faults: text = "faults"; break;
   }
   if (parameter.written) text += " written";
   if (parameter.assumed.multiple_of_16) text += " x16";

@@ -34,6 +34,7 @@ struct Parameter {
     Size,
     Scalar,  // the one element of a CPU tensor, which a GPU kernel takes by value
     Reach,   // a bound on every index that the kernel computes: guarded, never passed
+    Faults,  // the host's word that a GPU kernel sets for a bad index, in place of a device assertion
   };
   Kind kind = Kind::Pointer;
   DType dtype = DType::Int64;  // the element of a Pointer or Scalar
@@ -43,7 +44,8 @@ struct Parameter {
   // The bytes that the argument takes in a launch. 0 means that it is left out of the signature and the launch.
   [[nodiscard]] constexpr int passed_bytes() const {
     switch (kind) {
-      case Kind::Pointer: return 8;
+      case Kind::Pointer:
+      case Kind::Faults: return 8;
       case Kind::Scalar: return bytes_of(dtype);
       case Kind::Size: return assumed.equal_to_1 ? 0 : assumed.fits_32_bits ? 4 : 8;
       case Kind::Reach: return 0;

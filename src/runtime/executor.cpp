@@ -216,6 +216,8 @@ class Executor::Run {
         *word = size(argument.value);
       } else if (argument.kind == Parameter::Kind::Pointer) {
         *word = address(argument.buffer, argument.value, argument.bytes);
+      } else if (argument.kind == Parameter::Kind::Faults) {
+        *word = reinterpret_cast<std::uintptr_t>(host_.fault_word());
       } else {
         std::memcpy(word, frame_->buffers[argument.buffer].data + size(argument.value) * argument.bytes,
                     argument.bytes);

@@ -69,6 +69,9 @@ class Host {
   // The CUstream that GPU work goes to.
   virtual void* stream() = 0;
 
+  // For Parameter::Kind::Faults: a 32-bit word that the GPU can write to.
+  virtual void* fault_word() { return nullptr; }
+
   // Says that what comes next may take a while, so a host with a global lock can let go of it.
   virtual void expect_long_work() {}
 };

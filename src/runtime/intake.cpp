@@ -181,7 +181,9 @@ std::string Intake::expected_tensor(std::size_t index) const {
 }
 
 void Intake::reject(std::size_t index, const std::string& expected, const std::string& found) const {
-  const std::string subject = call_ != nullptr ? concat("result ", index, " of ", call_->op) : concat("input ", index);
+  const std::string subject = call_ != nullptr                   ? concat("result ", index, " of ", call_->op)
+                              : index < plan_.input_names.size() ? concat("input '", plan_.input_names[index], "'")
+                                                                 : concat("input ", index);
   throw InputError(concat(subject, ": expected ", expected, ", but got ", found));
 }
 

@@ -153,7 +153,7 @@ class Preparer {
       const Parameter& parameter = kernel.parameters[index];
       const LaunchArgument& argument = step.arguments[index];
       if (parameter.passed_bytes() == 0) continue;
-      if (parameter.kind != Parameter::Kind::Size) {
+      if (parameter.kind == Parameter::Kind::Pointer || parameter.kind == Parameter::Kind::Scalar) {
         const Buffer& buffer = held(argument.buffer);
         const Device device = parameter.kind == Parameter::Kind::Scalar ? Device::Cpu : kernel.device;
         FLYBACK_ASSERT(buffer.device == device, kernel.name, " cannot reach b", argument.buffer);

@@ -41,6 +41,7 @@ std::string cache_key(const KernelCompiler& compiler, const BuildRequest& reques
   std::string key;
   const auto add = [&key](std::string_view part) { key += concat(part.size(), '\n', part, '\n'); };
   add(compiler.identity());
+  add(request.as_ptx ? "ptx" : "binary");
   add(request.source);
   for (const Header& header : request.headers) {
     add(header.name);

@@ -21,10 +21,11 @@ struct BuildRequest {
   std::string name;  // for messages
   std::string source;
   std::span<const Header> headers;
+  bool as_ptx = false;  // of a GPU kernel: text that the driver can build for newer chips
 };
 
 struct BuildResult {
-  std::string binary;  // a shared object for the CPU, a cubin for a GPU
+  std::string binary;  // a shared object for the CPU, a cubin or PTX for a GPU
   bool from_cache = false;
 };
 

@@ -26,7 +26,8 @@ std::string program_log(const NvrtcApi& api, NvrtcApi::Program program) {
 
 }  // namespace
 
-CudaCompiler::CudaCompiler(const NvrtcApi& api, int compute_capability) : api_(api) {
+CudaCompiler::CudaCompiler(const NvrtcApi& api, int compute_capability)
+    : api_(api), compute_capability_(compute_capability) {
   if (std::ranges::count(api.compute_capabilities, compute_capability) == 0) {
     throw ToolchainError(concat("NVRTC ", api.version(), " (", api.path.string(), ") cannot build for sm_",
                                 compute_capability, "; it knows sm_", join(api.compute_capabilities, ", sm_"),
@@ -58,17 +59,19 @@ std::string CudaCompiler::compile(const BuildRequest& request) const {
              "create a program");
   const std::unique_ptr<NvrtcApi::Program, decltype(api_.destroy_program)> owner(&program, api_.destroy_program);
 
-  const auto result = api_.compile_program(program, static_cast<int>(options_.size()), c_strings(options_).data());
+  std::vector<std::string> options = options_;
+  if (request.as_ptx) options.front() = concat("--gpu-architecture=compute_", compute_capability_);
+  const auto result = api_.compile_program(program, static_cast<int>(options.size()), c_strings(options).data());
   if (result != 0) {
     throw ToolchainError(concat("NVRTC ", api_.version(), " failed to build ", request.name, " (",
                                 api_.get_error_string(result), "). FLYBACK_LOG=3 prints the source.\n",
                                 program_log(api_, program)));
   }
   std::size_t size = 0;
-  api_.check(api_.get_cubin_size(program, &size), "measure a cubin");
-  std::string cubin(size, '\0');
-  api_.check(api_.get_cubin(program, cubin.data()), "give a cubin");
-  return cubin;
+  api_.check((request.as_ptx ? api_.get_ptx_size : api_.get_cubin_size)(program, &size), "measure its output");
+  std::string output(size, '\0');
+  api_.check((request.as_ptx ? api_.get_ptx : api_.get_cubin)(program, output.data()), "give its output");
+  return output;
 }
 
 }  // namespace flyback

@@ -19,7 +19,8 @@ class CudaCompiler final : public KernelCompiler {
 
  private:
   const NvrtcApi& api_;
-  std::vector<std::string> options_;
+  int compute_capability_;
+  std::vector<std::string> options_;  // the first names the chip
 };
 
 }  // namespace flyback

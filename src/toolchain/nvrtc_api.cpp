@@ -23,6 +23,8 @@ NvrtcApi NvrtcApi::open(const std::vector<std::string>& names) {
   library.require("nvrtcGetProgramLog", api.get_program_log);
   library.require("nvrtcGetCUBINSize", api.get_cubin_size);
   library.require("nvrtcGetCUBIN", api.get_cubin);
+  library.require("nvrtcGetPTXSize", api.get_ptx_size);
+  library.require("nvrtcGetPTX", api.get_ptx);
 
   Result (*get_version)(int*, int*) = nullptr;
   Result (*count_architectures)(int*) = nullptr;

@@ -24,6 +24,8 @@ struct NvrtcApi {
   Result (*get_program_log)(Program, char*) = nullptr;
   Result (*get_cubin_size)(Program, std::size_t*) = nullptr;
   Result (*get_cubin)(Program, char*) = nullptr;
+  Result (*get_ptx_size)(Program, std::size_t*) = nullptr;
+  Result (*get_ptx)(Program, char*) = nullptr;
 
   std::filesystem::path path;
   int major = 0;

@@ -51,6 +51,8 @@ class KernelWriter {
         declared.push_back(concat(p.written ? "" : "const ", type_name(p.dtype), "* __restrict__ b", k));
       } else if (p.kind == Parameter::Kind::Scalar) {
         declared.push_back(concat(type_name(p.dtype), " b", k));
+      } else if (p.kind == Parameter::Kind::Faults) {
+        declared.emplace_back("fb::i32* faults");
       } else {
         declared.push_back(concat(p.passed_bytes() == 4 ? "fb::i32" : "fb::i64", " size", k));
       }

@@ -174,7 +174,8 @@ std::string RegionWriter::formula(const Instr& instr) const {
       return concat("fb::round_to<", type_name(instr.storage), ">(", value(instr.operands[0]), ")");
     case InstrKind::CheckIndex:
       return concat("fb::check_index<", instr.wraps ? "true" : "false", ">(", value(instr.operands[0]), ", ",
-                    index(instr.index), ", ", or_true(wanted(instr.guard)), ")");
+                    index(instr.index), ", ", or_true(wanted(instr.guard)),
+                    std::ranges::count(parameters_, Parameter::Kind::Faults, &Parameter::kind) > 0 ? ", faults)" : ")");
     case InstrKind::Scan:
       return concat("fb::scan_row<", schedule_.reduced_threads, ">(carry, ", value(instr.operands[0]), ", ",
                     or_true(wanted()), ", shared)");

@@ -128,4 +128,13 @@ FB_INLINE i64 check_index(i64 index, i64 extent, bool wanted) {
   return wanted ? index : 0;
 }
 
+// The same, but it tells the host and goes on with index 0. An assertion would end all work on the GPU.
+template <bool kWraps>
+FB_INLINE i64 check_index(i64 index, i64 extent, bool wanted, volatile i32* faults) {
+  if (kWraps && index < 0) index += extent;
+  const bool is_inside = u64(index) < u64(extent);
+  if (wanted && !is_inside) *faults = 1;
+  return wanted && is_inside ? index : 0;
+}
+
 }  // namespace fb

@@ -1,0 +1,7 @@
+#include "ops/table.h"
+
+namespace flyback {
+
+void add_attention(Table& /*table*/) {}
+
+}  // namespace flyback
