@@ -1,6 +1,5 @@
-// Forward 2-d convolution. Any form that is declined here goes to the library as PyTorch laid it out.
+// Forward convolution. Under PyTorch, any form that is declined here goes to the library as it was traced.
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "ops/matmul.h"
@@ -8,8 +7,6 @@
 
 namespace flyback {
 namespace {
-
-constexpr std::array<int, 4> kChannelsLast{0, 2, 3, 1};
 
 // On a GPU, float32 keeps eager's layout: in the other, cuDNN may take a less precise TF32 route than it does in eager.
 bool prefers_channels_last(const Site& s) {
@@ -22,18 +19,26 @@ bool keeps_channels_last(Value x) {
   return x.dtype() != DType::Float64 && proves_le(2, x.size(1) * x.size(2) * x.size(3));
 }
 
-std::vector<Expr> channels_last(const Shape& sizes) { return dense_strides(sizes, kChannelsLast); }
+std::vector<Expr> channels_last(const Shape& sizes) {
+  Dims order = dim_range(0, static_cast<int>(sizes.size()));
+  std::rotate(order.begin() + 1, order.begin() + 2, order.end());
+  return dense_strides(sizes, order);
+}
+
+TensorRef place_channels_last(const Site& s, Value x) { return s.tensors().place(x.id(), channels_last(x.sizes())); }
 
 bool is_matrix_product(const Site& s, Value weight) {
   auto all_are = [&](const char* name, std::int64_t value) {
     return std::ranges::all_of(s.integers(name), [&](std::int64_t item) { return item == value; });
   };
-  return weight.size(2) == 1 && weight.size(3) == 1 && all_are("stride", 1) && all_are("padding", 0);
+  return count_over(weight, dim_range(2, weight.rank())) == 1 && all_are("stride", 1) && all_are("padding", 0) &&
+         s.integer("groups") == 1 && !s.flag("transposed");
 }
 
 Value as_matrix_product(const Site& s, Value x, Value weight, std::optional<Value> bias) {
-  TensorRef pixels = s.tensors().place(x.id(), channels_last(x.sizes()));
-  pixels.layout = {{x.size(0) * x.size(2) * x.size(3), x.size(1)}, {x.size(1), 1}, pixels.layout.offset};
+  TensorRef pixels = place_channels_last(s, x);
+  const Expr count = x.size(0) * count_over(x, dim_range(2, x.rank()));
+  pixels.layout = {{count, x.size(1)}, {x.size(1), 1}, pixels.layout.offset};
   const TensorRef filters = matrix_in_memory(permute(reshape(weight, {weight.size(0), weight.size(1)}), {1, 0}));
   const Value product = call_matmul(s, pixels, filters, bias);
   return x.with(s.builder().strided(product.id(), {s.shape(), channels_last(s.shape()), 0}));
@@ -48,42 +53,93 @@ void require_static_options(const Site& s) {
   }
 }
 
-Value convolution(const Site& s) {
-  const Value x = s.tensor(0);
-  const Value weight = s.tensor(1);
-  require(x.rank() == 4 && weight.rank() == 4 && !s.flag("transposed"), "it is not a plain 2-d convolution");
-  require(is_float(s.dtype()) && x.dtype() == s.dtype() && weight.dtype() == s.dtype(), "it is not of one float dtype");
-  require(proves_le(1, x.size(1)), "it may have no channels");
-  require_static_options(s);
-  std::optional<Value> bias;
-  if (s.has(2)) bias = s.tensor(2);
-  require(!bias || bias->dtype() == s.dtype(), "it is not of one float dtype");
+Value call_library(const Site& s, std::vector<Operand> operands, const Buffer& out, Routine routine = {}) {
+  GraphBuilder& builder = s.builder();
+  std::vector<NodeId> reads;
+  for (const Operand& operand : operands) {
+    if (const auto* tensor = std::get_if<TensorRef>(&operand)) reads.push_back(tensor->buffer);
+  }
+  const Binding result{Binding::Kind::Tensor, builder.next_id() + 1, {}};
+  HostCall call{builder.origin(), s.node().op, true, std::move(operands), {result}, std::move(routine)};
+  return {builder, builder.result(builder.call(std::move(call), s.device(), std::move(reads)), out)};
+}
 
+// On a GPU the library would add the bias in a kernel of its own, whereas ours fuses with what follows.
+Value with_bias_on_gpu(const Site& s, Value y, std::optional<Value> bias) {
+  return bias && s.on_gpu() ? widen(y) + along(widen(*bias), 1, y.rank()) : y;
+}
+
+Value through_pytorch(const Site& s, Value x, Value weight, std::optional<Value> bias) {
+  require(x.rank() == 4 && !s.flag("transposed"), "it is not a plain 2-d convolution");
   const bool is_last = keeps_channels_last(x) && prefers_channels_last(s);
   if (is_last && is_matrix_product(s, weight)) return as_matrix_product(s, x, weight, bias);
 
   Tensors& tensors = s.tensors();
-  GraphBuilder& builder = s.builder();
-  HostCall call{builder.origin(), s.node().op, true, {}, {}};
-  std::vector<NodeId> reads;
-  auto pass = [&](TensorRef tensor) {
-    reads.push_back(tensor.buffer);
-    call.operands.emplace_back(std::move(tensor));
-  };
-  pass(is_last ? tensors.place(x.id(), channels_last(x.sizes())) : tensors.lend(s.value_of(0)));
-  pass(is_last ? tensors.place(weight.id(), channels_last(weight.sizes())) : tensors.lend(s.value_of(1)));
-  // On a GPU PyTorch adds the bias in a kernel of its own, whereas ours fuses with what follows.
+  std::vector<Operand> operands{is_last ? place_channels_last(s, x) : tensors.lend(s.value_of(0)),
+                                is_last ? place_channels_last(s, weight) : tensors.lend(s.value_of(1))};
   if (bias && !s.on_gpu()) {
-    pass(tensors.lend(s.value_of(2)));
+    operands.emplace_back(tensors.lend(s.value_of(2)));
   } else if (std::holds_alternative<ValueRef>(s.argument(2).value)) {
-    call.operands.emplace_back();
+    operands.emplace_back();
   }
-
   Buffer out = tensors.buffer_for(s.node().results[0]);
   if (is_last) out.layout.strides = channels_last(s.shape());
-  call.results = {{Binding::Kind::Tensor, builder.next_id() + 1, {}}};
-  const Value y = x.with(builder.result(builder.call(std::move(call), s.device(), std::move(reads)), out));
-  return bias && s.on_gpu() ? widen(y) + along(widen(*bias), 1, 4) : y;
+  return with_bias_on_gpu(s, call_library(s, std::move(operands), out), bias);
+}
+
+// A line is an image of height 1.
+Shape as_image(Shape sizes) {
+  if (sizes.size() == 3) sizes.insert(sizes.begin() + 2, 1);
+  return sizes;
+}
+
+Convolution routine_for(const Site& s, int dims) {
+  const auto option = [&](const char* name, std::int64_t for_height) {
+    std::vector<std::int64_t> values = s.integers(name);
+    values.resize(static_cast<std::size_t>(dims), values.empty() ? for_height : values.front());
+    if (dims == 1) values.insert(values.begin(), for_height);
+    return values;
+  };
+  return {option("stride", 1),
+          option("padding", 0),
+          option("dilation", 1),
+          option("output_padding", 0),
+          s.integer("groups"),
+          s.flag("transposed"),
+          s.tensors().aten().allow_tf32_convolution};
+}
+
+Value in_a_bundle(const Site& s, Value x, Value weight, std::optional<Value> bias) {
+  require(x.rank() >= 3 && x.rank() <= 5, "it is not a convolution in 1, 2 or 3 dims");
+  require(std::ranges::all_of(x.sizes(), [](const Expr& size) { return proves_le(1, size); }), "it may be empty");
+  const DType dtype = library_type(s, s.dtype());
+  require(bytes_of(dtype) >= bytes_of(s.dtype()), "oneDNN has no float64 convolution");
+  x = cast(x, dtype);
+  weight = cast(weight, dtype);
+  if (bias) bias = cast(*bias, dtype);
+  if (is_matrix_product(s, weight)) return cast(as_matrix_product(s, x, weight, bias), s.dtype());
+
+  std::vector<Operand> operands{place_channels_last(s, reshape(x, as_image(x.sizes()))),
+                                place_channels_last(s, reshape(weight, as_image(weight.sizes())))};
+  if (bias && !s.on_gpu()) operands.emplace_back(s.tensors().place(bias->id(), {1}));
+  const Shape sizes = as_image(s.shape());
+  const Buffer out{dtype, s.device(), {sizes, channels_last(sizes), 0}};
+  const Value y = call_library(s, std::move(operands), out, routine_for(s, x.rank() - 2));
+  return with_bias_on_gpu(s, cast(reshape(y, s.shape()), s.dtype()), bias);
+}
+
+Value convolution(const Site& s) {
+  const Value x = s.tensor(0);
+  const Value weight = s.tensor(1);
+  std::optional<Value> bias;
+  if (s.has(2)) bias = s.tensor(2);
+  require(x.rank() == weight.rank() && x.rank() > 2, "its input has no batch");
+  require(is_float(s.dtype()) && x.dtype() == s.dtype() && weight.dtype() == s.dtype() &&
+              (!bias || bias->dtype() == s.dtype()),
+          "it is not of one float dtype");
+  require(proves_le(1, x.size(1)), "it may have no channels");
+  require_static_options(s);
+  return (s.tensors().aten().standalone ? in_a_bundle : through_pytorch)(s, x, weight, bias);
 }
 
 }  // namespace

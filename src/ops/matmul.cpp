@@ -64,7 +64,7 @@ void require_one_dtype(const Site& s, Value a, Value b) {
   require(is_float(s.dtype()) || (is_integer(s.dtype()) && !s.on_gpu()), "eager has no product of this dtype");
 }
 
-// No library multiplies integers.
+// For the types that no library multiplies.
 Value multiply_by_reduction(Value a, Value b) {
   Shape left = a.sizes();
   Shape right = b.sizes();
@@ -88,6 +88,7 @@ Value multiply(const Site& s, int first, std::optional<Value> bias = std::nullop
     return bias ? result + widen(*bias) : result;
   }
   require(proves_le(1, depth), "its contracted size may be 0");
+  if (library_type(s, s.dtype()) != s.dtype()) return matrix_product(s, a, b, bias);
   const TensorRef left = matrix_argument(s, first);
   return call_matmul(s, left, matrix_argument(s, first + 1), bias);
 }
@@ -127,6 +128,20 @@ TensorRef matrix_in_memory(Value x) {
   return stored_matrix(x, false);
 }
 
+DType library_type(const Site& site, DType dtype) {
+  return site.tensors().aten().standalone && !site.on_gpu() ? DType::Float32 : dtype;
+}
+
+Value matrix_product(const Site& site, Value a, Value b, std::optional<Value> bias) {
+  const DType dtype = a.dtype();
+  const DType inner = library_type(site, dtype);
+  if (bytes_of(inner) < bytes_of(dtype))
+    return bias ? multiply_by_reduction(a, b) + *bias : multiply_by_reduction(a, b);
+  if (bias) bias = cast(*bias, inner);
+  const TensorRef left = matrix_in_memory(cast(a, inner));
+  return cast(call_matmul(site, left, matrix_in_memory(cast(b, inner)), bias), dtype);
+}
+
 Value call_matmul(const Site& site, const TensorRef& a, const TensorRef& b, std::optional<Value> bias) {
   GraphBuilder& builder = site.builder();
   MatMul call{{}, a, b, std::nullopt, site.tensors().aten().allow_tf32};
@@ -142,7 +157,7 @@ Value call_matmul(const Site& site, const TensorRef& a, const TensorRef& b, std:
     call.bias = site.tensors().place(broadcast(along(*bias, 0, 1), {sizes.back()}).id(), {1});
     reads.push_back(call.bias->buffer);
   }
-  const Buffer out{site.dtype(), site.device(), {sizes, contiguous_strides(sizes), 0}};
+  const Buffer out{builder[a.buffer].dtype, site.device(), {sizes, contiguous_strides(sizes), 0}};
   call.out = {builder.next_id() + 1, out.layout};
   return {builder, builder.result(builder.call(std::move(call), site.device(), std::move(reads)), out)};
 }
