@@ -59,6 +59,17 @@ FLYBACK_API const char* flyback_output_name(const flyback_model* model, size_t i
 
 FLYBACK_API flyback_status flyback_input_index(const flyback_model* model, const char* name, size_t* index);
 
+typedef struct {
+  DLDataType dtype;
+  int32_t ndim;
+  const int64_t* shape; /* -1 for a size that may vary */
+  int is_integer;       /* not a tensor to the model, so it is passed on the CPU whatever the model's device */
+  int is_written;       /* a run changes the caller's tensor */
+} flyback_input_info;
+
+/* Valid while the model is. Null if there is no such index. */
+FLYBACK_API const flyback_input_info* flyback_input(const flyback_model* model, size_t index);
+
 /* An instance has its own copy of the buffers that the model changes, such as a key-value cache. Threads may share
  * one; if it has such buffers, their runs take turns. */
 typedef struct flyback_instance flyback_instance;
