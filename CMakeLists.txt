@@ -28,6 +28,8 @@ target_link_libraries(flyback_support PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 flyback_embed_headers(flyback_compiler cpu_headers src/codegen/cpu/include)
 flyback_embed_headers(flyback_compiler cuda_headers src/codegen/cuda/include)
 
+include(cmake/Runtime.cmake)
+
 if(FLYBACK_PYTHON)
   include(cmake/PythonModule.cmake)
 endif()
