@@ -59,8 +59,12 @@ struct Executor::Frame {
 
 class Executor::Run {
  public:
-  Run(const Executor& executor, Host& host)
-      : executor_(executor), program_(*executor.program_), host_(host), frame_(executor.take_frame()) {}
+  Run(const Executor& executor, Host& host, std::size_t& steps_begun)
+      : executor_(executor),
+        program_(*executor.program_),
+        host_(host),
+        steps_begun_(steps_begun),
+        frame_(executor.take_frame()) {}
   Run(const Run&) = delete;
   Run& operator=(const Run&) = delete;
 
@@ -81,7 +85,10 @@ class Executor::Run {
       return false;
     }
     admit(*program_.inputs, inputs);
-    for (const ReadyStep& step : program_.steps) std::visit([this](const auto& kind) { perform(kind); }, step);
+    for (const ReadyStep& step : program_.steps) {
+      ++steps_begun_;
+      std::visit([this](const auto& kind) { perform(kind); }, step);
+    }
     make_outputs(outputs);
     for (const int buffer : program_.unreleased) release(frame_->buffers[buffer].owner);
     return true;
@@ -352,6 +359,7 @@ class Executor::Run {
   const Executor& executor_;
   const PreparedPlan& program_;
   Host& host_;
+  std::size_t& steps_begun_;
   std::unique_ptr<Frame> frame_;
   RunCounts counts_;
   std::optional<ContextScope> context_;
@@ -365,8 +373,12 @@ Executor::~Executor() = default;
 
 const Plan& Executor::plan() const { return *program_->plan; }
 
-bool Executor::run(Host& host, std::span<HostValue> inputs, std::span<HostValue> outputs, Facts* observed) const {
-  Run run(*this, host);
+bool Executor::run(Host& host, std::span<HostValue> inputs, std::span<HostValue> outputs, Facts* observed,
+                   std::size_t* steps_begun) const {
+  std::size_t unwanted = 0;
+  if (steps_begun == nullptr) steps_begun = &unwanted;
+  *steps_begun = 0;
+  Run run(*this, host, *steps_begun);
   try {
     return run.execute(inputs, outputs, observed);
   } catch (...) {

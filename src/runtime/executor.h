@@ -25,8 +25,10 @@ class Executor {
   // Takes over `inputs`, leaving them null, and fills `outputs`, which start as null and then belong to the caller.
   //
   // Returns false if a guard fails. Then nothing has run, the inputs are still the caller's, and `observed` says what
-  // holds of them. After an exception every input, intermediate and output has been released.
-  bool run(Host& host, std::span<HostValue> inputs, std::span<HostValue> outputs, Facts* observed = nullptr) const;
+  // holds of them. After an exception every input, intermediate and output has been released. Either way
+  // `steps_begun` says how far the run went.
+  bool run(Host& host, std::span<HostValue> inputs, std::span<HostValue> outputs, Facts* observed = nullptr,
+           std::size_t* steps_begun = nullptr) const;
 
  private:
   struct Frame;

@@ -12,9 +12,11 @@ static_assert(sizeof(CublasLt::Heuristic) == 96);
 
 std::atomic<const CublasLt*> replacement;
 
-CublasLt open_system_library() {
-  const SharedLibrary library = SharedLibrary::open({"libcublasLt.so.13", "libcublasLt.so.12"}, "cuBLASLt",
-                                                    "Install a CUDA build of PyTorch, which brings it.");
+CublasLt open_system_library(int preferred_major) {
+  std::vector<std::string> names{"libcublasLt.so.13", "libcublasLt.so.12"};
+  if (preferred_major == 12) names[0].swap(names[1]);
+  const SharedLibrary library = SharedLibrary::open(
+      names, "cuBLASLt", "Install a CUDA build of PyTorch, which brings it, or NVIDIA's wheel nvidia-cublas.");
   CublasLt lt;
   library.require("cublasLtGetVersion", lt.get_version);
   library.require("cublasLtGetStatusString", lt.get_status_string);
@@ -39,9 +41,9 @@ void CublasLt::fail(Status status, std::string_view action) const {
   throw ToolchainError(concat("cuBLASLt cannot ", action, ": ", get_status_string(status), " (status ", status, ")"));
 }
 
-const CublasLt& cublas_lt() {
+const CublasLt& cublas_lt(int preferred_major) {
   if (const CublasLt* replaced = replacement) return *replaced;
-  static const CublasLt kLibrary = open_system_library();
+  static const CublasLt kLibrary = open_system_library(preferred_major);
   return kLibrary;
 }
 

@@ -81,8 +81,9 @@ struct CublasLt {
   [[noreturn]] void fail(Status status, std::string_view action) const;
 };
 
-// The library, opened on first use. A missing one is a ToolchainError.
-const CublasLt& cublas_lt();
+// The library, opened on first use. A missing one is a ToolchainError. If there is a choice, the first call takes the
+// one from CUDA `preferred_major`.
+const CublasLt& cublas_lt(int preferred_major = 13);
 
 // For tests: makes cublas_lt() return `library`, or the system's again if it is null.
 void replace_cublas_lt(const CublasLt* library);

@@ -31,6 +31,16 @@ CudaDriver open_system_driver() {
   library.require("cuModuleLoadData", driver.load_module);
   library.require("cuModuleGetFunction", driver.get_function);
   library.require("cuLaunchKernel", driver.launch_kernel);
+  library.require("cuMemAlloc_v2", driver.allocate);
+  library.require("cuMemFree_v2", driver.free);
+  library.require("cuMemHostAlloc", driver.allocate_pinned);
+  library.require("cuMemHostGetDevicePointer_v2", driver.map_pinned);
+  library.require("cuMemFreeHost", driver.free_pinned);
+  library.require("cuMemcpyHtoDAsync_v2", driver.copy_to_device);
+  library.require("cuMemcpyDtoHAsync_v2", driver.copy_to_host);
+  library.require("cuMemcpyDtoDAsync_v2", driver.copy_on_device);
+  library.require("cuStreamSynchronize", driver.wait_for_stream);
+  library.require("cuCtxSynchronize", driver.wait_for_context);
   return driver;
 }
 

@@ -1,6 +1,7 @@
 // The CUDA driver's functions, with the few types and constants that they need. The values are those of cuda.h.
 #pragma once
 
+#include <cstddef>
 #include <string>
 #include <string_view>
 
@@ -29,6 +30,7 @@ struct CudaDriver {
   static constexpr int kComputeCapabilityMinor = 76;
 
   static constexpr int kCaptureModeRelaxed = 2;
+  static constexpr unsigned kPinnedAndMapped = 2;
 
   Result (*init)(unsigned flags) = nullptr;
   Result (*get_version)(int* version) = nullptr;
@@ -46,6 +48,19 @@ struct CudaDriver {
   Result (*launch_kernel)(Function function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                           unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream, void** arguments,
                           void** extra) = nullptr;
+
+  // A CUdeviceptr is a 64-bit integer, which is passed as a pointer is.
+  using Copy = Result (*)(void* to, const void* from, std::size_t bytes, void* stream);
+  Result (*allocate)(void** memory, std::size_t bytes) = nullptr;
+  Result (*free)(void* memory) = nullptr;
+  Result (*allocate_pinned)(void** memory, std::size_t bytes, unsigned flags) = nullptr;
+  Result (*map_pinned)(void** on_device, void* memory, unsigned flags) = nullptr;
+  Result (*free_pinned)(void* memory) = nullptr;
+  Copy copy_to_device = nullptr;
+  Copy copy_to_host = nullptr;
+  Copy copy_on_device = nullptr;
+  Result (*wait_for_stream)(void* stream) = nullptr;
+  Result (*wait_for_context)() = nullptr;
 
   // Throws a ToolchainError of the form "cannot <action>: <cause>. <cure>".
   void check(Result result, std::string_view action) const {

@@ -1,0 +1,130 @@
+#include "standalone/model.h"
+
+#include <algorithm>
+
+#include "bundle/describe.h"
+#include "runtime/cuda/cublas_lt.h"
+#include "standalone/dl_tensor.h"
+#include "standalone/library_folders.h"
+#include "support/error.h"
+
+namespace flyback {
+namespace {
+
+void load_libraries(LoadedModel& model) {
+  const std::vector<std::string> libraries = libraries_of(model.variant());
+  if (libraries.empty()) return;
+  find_library_folders();
+  const auto needs = [&](std::string_view name) { return std::ranges::find(libraries, name) != libraries.end(); };
+  if (needs("OpenMP")) const ThreadLimit loads_it(1);
+  if (needs("oneDNN")) model.cpu_library = std::make_unique<CpuLibrary>();
+  if (needs("cuBLASLt")) cublas_lt(model.variant().nvrtc_major);
+  if (needs("cuDNN")) {
+    const ContextScope context(*model.gpu);
+    model.gpu_convolutions = std::make_unique<GpuConvolutions>(model.gpu);
+  }
+}
+
+// The driver tells PTX from a cubin by its content.
+void switch_to_ptx(KernelCode& kernel) { kernel.binary = std::move(kernel.ptx); }
+
+void load_kernels(LoadedModel& model) {
+  for (const BundledPlan& bundled : model.variant().plans) {
+    // The model owns the bundle's plans, and outlives its executors.
+    std::shared_ptr<const Plan> plan(std::shared_ptr<void>(), &bundled.plan);
+    if (model.choice.uses_ptx) {
+      const auto copy = std::make_shared<Plan>(bundled.plan);
+      std::ranges::for_each(copy->kernels, switch_to_ptx);
+      plan = copy;
+    }
+    model.executors.push_back(std::make_unique<const Executor>(plan, model.choice.cuda_device));
+    for (const KernelCode& kernel : plan->kernels) {
+      model.reports_faults |= std::ranges::count(kernel.parameters, Parameter::Kind::Faults, &Parameter::kind) > 0;
+    }
+  }
+  if (!model.gpu) return;
+  model.copy_code = model.variant().strided_copy;
+  if (model.choice.uses_ptx) switch_to_ptx(model.copy_code);
+  model.copy_kernel = model.gpu->load(model.copy_code);
+}
+
+// The storages that the variant's plans take. Another variant may keep the same weights in another layout.
+std::vector<bool> find_used_storages(const LoadedModel& model) {
+  std::vector<bool> used(model.bundle.storages.size());
+  for (const BundledPlan& plan : model.variant().plans) {
+    for (const int weight : plan.weights) used.at(model.bundle.weights.at(weight).storage) = true;
+  }
+  return used;
+}
+
+void place_weights(LoadedModel& model) {
+  const std::vector<bool> used = find_used_storages(model);
+  std::vector<Bytes> contents;
+  std::size_t total = 0;
+  for (std::size_t storage = 0; storage < used.size(); ++storage) {
+    contents.push_back(used[storage] ? model.file.contents(static_cast<int>(storage)) : Bytes());
+    model.storages.push_back(contents.back().empty() ? nullptr : contents.back().data());
+    total += round_up(contents.back().size(), kGpuAlignment);
+  }
+  if (!model.gpu) return;
+
+  model.uploaded = Pages(model.gpu, total);
+  const ContextScope context(*model.gpu);
+  const CudaDriver& driver = model.gpu->driver();
+  std::byte* next = model.uploaded.data();
+  for (std::size_t storage = 0; storage < contents.size(); ++storage) {
+    const Bytes bytes = contents[storage];
+    if (bytes.empty()) continue;
+    driver.check(driver.copy_to_device(next, bytes.data(), bytes.size(), nullptr), "upload the weights");
+    model.storages[storage] = next;
+    next += round_up(bytes.size(), kGpuAlignment);
+  }
+  driver.check(driver.wait_for_stream(nullptr), "upload the weights");
+}
+
+// Empty for an integer.
+std::vector<std::int64_t> fixed_sizes(const Plan& plan, std::size_t input) {
+  std::vector<std::int64_t> sizes;
+  if (plan.inputs.at(input).kind != Binding::Kind::Tensor) return sizes;
+  for (const Expr& size : plan.buffers.at(plan.inputs[input].buffer).layout.sizes) {
+    sizes.push_back(size.is_constant() ? size.constant() : -1);
+  }
+  return sizes;
+}
+
+void describe_inputs(LoadedModel& model) {
+  const Variant& variant = model.variant();
+  const Plan& general = variant.plans.at(variant.entries.back()).plan;
+  model.inputs.resize(model.bundle.inputs.size());
+  for (std::size_t index = 0; index < model.inputs.size(); ++index) {
+    ModelInput& input = model.inputs[index];
+    const Binding& binding = general.inputs.at(index);
+    const bool is_integer = binding.kind != Binding::Kind::Tensor;
+    if (!is_integer) input.dtype = general.buffers.at(binding.buffer).dtype;
+    input.shape = fixed_sizes(general, index);
+    const bool is_written = std::ranges::any_of(
+        variant.entries, [&](int entry) -> bool { return model.writes.at(entry).inputs.at(index); });
+    input.info = {to_dlpack(input.dtype), static_cast<std::int32_t>(input.shape.size()), input.shape.data(), is_integer,
+                  is_written};
+  }
+}
+
+}  // namespace
+
+LoadedModel::LoadedModel(const std::filesystem::path& path, std::string_view device_name, bool verifies_weights)
+    : file(path), bundle(file.bundle()), choice(choose_variant(bundle, device_name)) {
+  if (verifies_weights) file.verify_weights();
+  if (choice.cuda_device >= 0) gpu = Gpu::open(choice.cuda_device);
+  cpu_pool = std::make_shared<MemoryPool>(nullptr);
+  pool = gpu ? std::make_shared<MemoryPool>(gpu) : cpu_pool;
+  writes = find_writes(bundle, variant());
+  describe_inputs(*this);
+  load_libraries(*this);
+  load_kernels(*this);
+  place_weights(*this);
+}
+
+// An output may keep the pool alive for long after.
+LoadedModel::~LoadedModel() { pool->trim(); }
+
+}  // namespace flyback
