@@ -4,6 +4,7 @@
 #include <cctype>
 #include <unordered_map>
 
+#include "codegen/cuda/emit_attention.h"
 #include "codegen/emit.h"
 #include "schedule/specialise.h"
 #include "support/log.h"
@@ -49,10 +50,20 @@ void report_bad_indices(Specialised& specialised) {
   specialised.arguments.emplace_back();
 }
 
+std::optional<FusedAttention> fused_attention_in(const Task& task, const AtenGraph& aten) {
+  const auto* call = std::get_if<HostCall>(&task.work);
+  return call != nullptr ? as_fused_attention(*call, aten) : std::nullopt;
+}
+
 class Assembler {
  public:
   Assembler(const Program& program, const AtenGraph& aten, const Facts& facts, const Target& target, Compiled& compiled)
-      : aten_(aten), target_(target), specialise_(program, facts), compiled_(compiled) {}
+      : program_(program),
+        aten_(aten),
+        facts_(facts),
+        target_(target),
+        specialise_(program, facts),
+        compiled_(compiled) {}
 
   void add_launch(Task& task) {
     Specialised specialised = specialise_(std::move(*task.kernel()));
@@ -71,7 +82,28 @@ class Assembler {
     compiled_.launches.push_back({number, std::move(task.origins), emitted.schedule, std::move(task.refusals)});
   }
 
+  void add_attention(const FusedAttention& attention, Task& task) {
+    EmittedAttention emitted = emit_attention(attention, program_.buffers, [&](int b) { return is_aligned(b); });
+    const auto [known, is_new] = numbers_.emplace(emitted.source, static_cast<int>(emitted_.size()));
+    if (is_new) {
+      if (logging(LogLevel::Source)) log(LogLevel::Source, emitted.source);
+      emitted_.emplace_back();
+      compiled_.plan.kernels.push_back(std::move(emitted.code));
+      compiled_.sources.push_back(std::move(emitted.source));
+    }
+    emitted.launch.kernel = known->second;
+    compiled_.plan.steps.emplace_back(Allocate{attention.result});
+    compiled_.plan.steps.emplace_back(std::move(emitted.launch));
+    compiled_.launches.push_back({known->second, std::move(task.origins), std::move(emitted.schedule), {}});
+  }
+
  private:
+  [[nodiscard]] bool is_aligned(int buffer) const {
+    const auto input = std::ranges::find(program_.inputs, buffer, &Binding::buffer);
+    if (input == program_.inputs.end()) return program_.buffers[buffer].may_alias.empty();
+    return facts_.aligned_inputs[input - program_.inputs.begin()];
+  }
+
   void add_kernel(const Specialised& specialised, const std::string& name) {
     const Kernel& kernel = specialised.kernel;
     verify(kernel);
@@ -83,7 +115,9 @@ class Assembler {
     compiled_.sources.push_back(std::move(emitted.source));
   }
 
+  const Program& program_;
   const AtenGraph& aten_;
+  const Facts& facts_;
   const Target& target_;
   Specialiser specialise_;
   Compiled& compiled_;
@@ -107,6 +141,8 @@ void assemble(Program program, const std::vector<MemorySteps>& memory, const Ate
       const bool on_gpu = program.buffers[product->out.buffer].device == Device::Cuda;
       compiled.library_calls.push_back({task.origins[0], on_gpu ? "cuBLASLt" : "PyTorch"});
       plan.steps.emplace_back(std::move(*product));
+    } else if (const std::optional<FusedAttention> attention = fused_attention_in(task, aten)) {
+      assembler.add_attention(*attention, task);
     } else if (auto* call = std::get_if<HostCall>(&task.work)) {
       if (call->is_library) compiled.library_calls.push_back({task.origins[0], "PyTorch"});
       plan.steps.emplace_back(std::move(*call));

@@ -1,7 +1,369 @@
+// Attention for bundles, which have no PyTorch to run it: one fused kernel for half types on a GPU, and otherwise two
+// products around a softmax.
+#include "ops/attention.h"
+
+#include <algorithm>
+#include <array>
+#include <bitset>
+#include <cmath>
+#include <limits>
+#include <unordered_map>
+#include <utility>
+
+#include "ir/kernel_builder.h"
+#include "ops/matmul.h"
 #include "ops/table.h"
 
 namespace flyback {
+namespace {
 
-void add_attention(Table& /*table*/) {}
+// Positions in the schema of flyback::attention.
+enum Position : std::uint8_t { kQuery, kKey, kValue, kMask, kIsCausal, kScale };
+
+constexpr std::string_view kFusedOp = "flyback.fused_attention";
+constexpr std::int64_t kRowMultiple = 8;  // half-precision elements in 16 bytes
+constexpr std::int64_t kLongestRow = 128;
+constexpr std::array<int, 4> kHeadsWithinRows{0, 2, 1, 3};
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+// How far the searches below go into what an operand is made from.
+constexpr int kDeepestSearch = 12;
+// A view this many times smaller than what it shows is stored alone.
+constexpr std::int64_t kSmallViewRatio = 4;
+
+// A value as one view of what lies beneath all of its views.
+struct Viewed {
+  explicit Viewed(Value x) : base(x), sizes(x.sizes()), at(coordinates(sizes)) {
+    for (int depth = 0; depth < kDeepestSearch; ++depth) {
+      const Node& node = base.node();
+      if (node.kind != NodeKind::View || node.operands.size() > 1) break;
+      const Value beneath = base.with(node.operands[0]);
+      if (beneath.node().device != node.device) break;
+      std::vector<Expr> inner;
+      for (const Expr& index : node.index) inner.push_back(recombine(index.substitute(replace_axes(at))));
+      at = std::move(inner);
+      base = beneath;
+    }
+  }
+
+  [[nodiscard]] Value over(Value other) const { return view(other, sizes, at); }
+  [[nodiscard]] Value whole() const { return over(base); }
+
+  Value base;
+  Shape sizes;
+  std::vector<Expr> at;
+};
+
+// Finds the dims that a value may vary along. It is certain to repeat along the others.
+class Variation {
+ public:
+  using DimSet = std::bitset<64>;
+
+  static DimSet of(Value x) { return Variation().find(Viewed(x).whole(), 0); }
+
+ private:
+  static DimSet axes_in(const Expr& index) {
+    DimSet dims;
+    index.for_each_atom([&](const Atom& atom) {
+      if (atom.kind == AtomKind::Axis) dims.set(atom.id);
+    });
+    return dims;
+  }
+
+  DimSet find(Value x, int depth) {
+    if (const auto known = known_.find(x.id()); known != known_.end()) return known->second;
+    const DimSet dims = depth < kDeepestSearch ? derive(x, depth + 1) : ~DimSet();
+    return known_[x.id()] = dims;
+  }
+
+  DimSet derive(Value x, int depth) {
+    const Node& node = x.node();
+    DimSet dims;
+    switch (node.kind) {
+      case NodeKind::Input:
+      case NodeKind::Result:
+      case NodeKind::Store: return axes_in(address(node.layout(), coordinates(node.sizes)));
+      case NodeKind::Index:
+      case NodeKind::Strided: return axes_in(node.index[0]);
+      case NodeKind::View: {
+        const DimSet beneath = find(x.with(node.operands[0]), depth);
+        for (std::size_t d = 0; d < node.index.size(); ++d) {
+          if (beneath[d]) dims |= axes_in(node.index[d]);
+        }
+        for (const NodeId check : std::span(node.operands).subspan(1)) dims |= find(x.with(check), depth);
+        return dims;
+      }
+      case NodeKind::Select: dims = axes_in(node.index[0]); [[fallthrough]];
+      case NodeKind::Constant:
+      case NodeKind::Map:
+      case NodeKind::Cast:
+      case NodeKind::Relax:
+      case NodeKind::CheckIndex:
+        for (const NodeId operand : node.operands) dims |= find(x.with(operand), depth);
+        return dims;
+      default: return ~dims;
+    }
+  }
+
+  std::unordered_map<NodeId, DimSet> known_;
+};
+
+Value narrowed(Value x, int dim, const Expr& length, const Expr& step = 1) {
+  return x.with(x.builder().slice(x.id(), dim, 0, length, step));
+}
+
+// With size 1 in each of the first `dims` dims that `x` only repeats along.
+Value without_repeats(Value x, int dims) {
+  const Variation::DimSet varies = Variation::of(x);
+  Shape sizes = x.sizes();
+  for (int dim = 0; dim < dims; ++dim) {
+    if (!varies[dim]) sizes[dim] = 1;
+  }
+  return Viewed(view(x, sizes, coordinates(sizes))).whole();
+}
+
+Value stored(Value x) { return x.with(x.builder().store(x.id(), contiguous_strides(x.sizes()))); }
+
+// Where `x` lies once what it views is in memory. A cache that has just been written is then read where it is.
+std::optional<TensorRef> place_beneath(Value x) {
+  const Viewed viewed(x);
+  if (std::optional<TensorRef> found = x.builder().placement(viewed.whole().id())) return found;
+  const Node& base = viewed.base.node();
+  if (base.in_memory() || base.kind == NodeKind::Strided) return std::nullopt;
+  if (base.kind != NodeKind::Scatter && product(base.sizes).hint() > kSmallViewRatio * product(x.sizes()).hint())
+    return std::nullopt;
+  return x.builder().placement(viewed.over(stored(viewed.base)).id());
+}
+
+TensorRef place_alone(Value x) {
+  const Value copy = stored(x);
+  return {copy.id(), copy.node().layout()};
+}
+
+// Repeats the dims of size 1 as far as `sizes` asks.
+TensorRef stretched(TensorRef tensor, const Shape& sizes) {
+  for (std::size_t d = 0; d < sizes.size(); ++d) {
+    if (tensor.layout.sizes[d] == 1) tensor.layout.strides[d] = 0;
+  }
+  tensor.layout.sizes = sizes;
+  return tensor;
+}
+
+Value read(const Site& s, const TensorRef& tensor) {
+  return {s.builder(), s.builder().strided(tensor.buffer, tensor.layout)};
+}
+
+// Each is [batch, heads, rows, columns]. A head of the key and the value serves `group` of the query's.
+struct Operands {
+  Value query;
+  Value key;
+  Value value;
+  std::optional<TensorRef> mask;
+  Expr group;
+};
+
+Expr heads_of(const Shape& sizes) { return sizes.size() > 2 ? sizes[sizes.size() - 3] : 1; }
+
+Value with_four_dims(const Site& s, Value x, const Expr& heads, const Expr& rows, const Expr& columns) {
+  Shape sizes(s.shape().begin(), s.shape().end() - std::min<std::ptrdiff_t>(std::ssize(s.shape()), 3));
+  const Expr batch = product(sizes);
+  sizes.insert(sizes.end(), {heads, rows, columns});
+  return reshape(broadcast(x, sizes), {batch, heads, rows, columns});
+}
+
+Value with_heads(Value x, const Expr& heads) {
+  if (x.size(1) == heads) return x;
+  const Shape sizes{x.size(0), heads, x.size(2), x.size(3)};
+  std::vector<Expr> at = coordinates(sizes);
+  at[1] = x.size(1) == 1 ? 0 : floor_div(at[1], floor_div(heads, x.size(1)));
+  return view(x, sizes, std::move(at));
+}
+
+// Models often group their queries by hand, with a copy of each head of keys and values for every query's.
+void undo_repeated_heads(Operands& x) {
+  if (!x.key.size(1).is_constant()) return;
+  const std::int64_t heads = x.key.size(1).constant();
+  for (std::int64_t run = heads; run > 1; --run) {
+    const auto repeats = [&](Value tensor) {
+      return !Variation::of(reshape(tensor, {tensor.size(0), heads / run, run, tensor.size(2), tensor.size(3)}))[2];
+    };
+    if (heads % run != 0 || !repeats(x.key) || !repeats(x.value)) continue;
+    x.key = narrowed(x.key, 1, heads / run, run);
+    x.value = narrowed(x.value, 1, heads / run, run);
+    x.group *= run;
+    return;
+  }
+}
+
+bool masks_nothing(Value mask) {
+  if (mask.node().kind != NodeKind::Constant) return false;
+  const bool is_zero = std::visit([](auto number) { return number == 0; }, mask.node().value);
+  return is_zero != (mask.dtype() == DType::Bool);
+}
+
+// A mask that the graph computes is stored once for all the layers that share it, and no larger than it has to be.
+TensorRef place_mask(Value mask) {
+  const Value distinct = without_repeats(mask, mask.rank());
+  const std::optional<TensorRef> found = mask.builder().placement(distinct.id());
+  return stretched(found ? *found : place_alone(distinct), mask.sizes());
+}
+
+Operands read_operands(const Site& s) {
+  const Value query = s.tensor(kQuery);
+  const Value key = s.tensor(kKey);
+  const Value value = s.tensor(kValue);
+  require(query.rank() >= 2 && key.rank() >= 2 && value.rank() >= 2, "an operand has fewer than two dims");
+  require(is_float(s.dtype()) && query.dtype() == s.dtype() && key.dtype() == s.dtype() && value.dtype() == s.dtype(),
+          "it is not of one float dtype");
+  const Expr heads = heads_of(s.shape());
+  const Expr& queries = query.size(query.rank() - 2);
+  const Expr& keys = key.size(key.rank() - 2);
+  const Expr& depth = query.sizes().back();
+
+  Operands x{with_four_dims(s, query, heads, queries, depth),
+             with_four_dims(s, key, heads_of(key.sizes()), keys, depth),
+             with_four_dims(s, value, heads_of(value.sizes()), keys, value.sizes().back()), std::nullopt, 1};
+  if (x.key.size(1) != x.value.size(1)) {
+    x.key = with_heads(x.key, heads);
+    x.value = with_heads(x.value, heads);
+  }
+  if (x.key.size(1) != heads) x.group = floor_div(heads, x.key.size(1));
+  if (keys == 0) return x;
+  undo_repeated_heads(x);
+  if (s.has(kMask) && !masks_nothing(s.tensor(kMask))) {
+    const Value mask = s.tensor(kMask);
+    require(mask.dtype() == DType::Bool || is_float(mask.dtype()), "its mask holds integers");
+    x.mask = place_mask(with_four_dims(s, mask, heads, queries, keys));
+  }
+  return x;
+}
+
+double default_scale(std::int64_t depth) { return 1 / std::sqrt(static_cast<double>(depth)); }
+
+Value scaled_and_masked(const Site& s, const Operands& x, Value scores) {
+  const Expr& depth = x.query.size(3);
+  if (s.has(kScale)) {
+    scores = scores * s.number(kScale);
+  } else if (depth != 0) {
+    scores = scores * (depth.is_constant() ? default_scale(depth.constant()) : 1 / sqrt(number(scores, depth)));
+  }
+  if (x.mask) {
+    const Value mask = narrowed(read(s, *x.mask), 3, scores.size(3));
+    scores = mask.dtype() == DType::Bool ? where(mask, scores, -kInfinity) : scores + cast(mask, scores.dtype());
+  }
+  if (!s.flag(kIsCausal)) return scores;
+  const std::vector<Expr> at = coordinates(scores.sizes());
+  return where(s.index(at[3] - at[2], scores.sizes()) <= 0, scores, -kInfinity);
+}
+
+// A matrix for each head of keys, in memory. The heads of queries that share one follow each other as its rows.
+Value as_matrices(const Site& s, const Operands& x, Value tensor, const Expr& group) {
+  const Shape sizes{tensor.size(0) * x.key.size(1), group * tensor.size(2), tensor.size(3)};
+  const std::optional<TensorRef> found = place_beneath(reshape(tensor, sizes));
+  if (found && (found->layout.strides[1] == 1 || found->layout.strides[2] == 1)) return read(s, *found);
+  return read(s, {stored(tensor).id(), {sizes, contiguous_strides(sizes), 0}});
+}
+
+// `a` has the query's heads and `b` the key's.
+Value product_by_library(const Site& s, const Operands& x, Value a, Value b, bool transposes_b) {
+  const Value left = as_matrices(s, x, a, x.group);
+  const Value right = as_matrices(s, x, b, 1);
+  const Value result = matrix_product(s, left, transposes_b ? permute(right, {0, 2, 1}) : right);
+  const Shape sizes{a.size(0), a.size(1), a.size(2), result.size(2)};
+  return read(s, {(result.node().in_memory() ? result : stored(result)).id(), {sizes, contiguous_strides(sizes), 0}});
+}
+
+Value product_by_reduction(Value a, Value b, bool transposes_b) {
+  b = with_heads(transposes_b ? permute(b, {0, 1, 3, 2}) : b, a.size(1));
+  const Value left = reshape(a, {a.size(0), a.size(1), a.size(2), a.size(3), 1});
+  const Value right = reshape(b, {b.size(0), b.size(1), 1, b.size(2), b.size(3)});
+  return reshape(sum(left * right, {3}), {a.size(0), a.size(1), a.size(2), b.size(3)});
+}
+
+Value attend_in_steps(const Site& s, Operands x) {
+  const Expr queries = x.query.size(2);
+  if (s.flag(kIsCausal)) {
+    const Expr seen = min(x.key.size(2), queries);
+    x.key = narrowed(x.key, 2, seen);
+    x.value = narrowed(x.value, 2, seen);
+  }
+  const auto multiply = [&](Value a, Value b, bool transposes_b) {
+    const DType dtype = math_type(s.dtype());
+    // One row reads each element of `b` once, so a reduction serves as well as the library, and needs no copy.
+    if (queries == 1 || !proves_le(1, a.size(3))) return product_by_reduction(widen(a), widen(b), transposes_b);
+    return product_by_library(s, x, cast(a, dtype), cast(b, dtype), transposes_b);
+  };
+  const Value scores = scaled_and_masked(s, x, multiply(x.query, x.key, true));
+  const Value top = reduce(Reduction::Max, scores, {3});
+  const Value weights = exp(scores - where(eq(top, -kInfinity), 0, top));
+  // Dividing last saves a pass over the scores, and joins the kernel that puts the heads side by side.
+  const Value total = sum(weights, {3});
+  return where(eq(total, 0), 0, multiply(weights, x.value, false) * (1 / total));
+}
+
+bool fits_fused_kernel(const Site& s, const Operands& x) {
+  const auto fits = [](const Expr& row) {
+    return row.is_constant() && row != 0 && row.constant() % kRowMultiple == 0 && row.constant() <= kLongestRow;
+  };
+  return s.on_gpu() && is_half(s.dtype()) && fits(x.query.size(3)) && fits(x.value.size(3));
+}
+
+TensorRef place_aligned_rows(Value x) {
+  const Value distinct = without_repeats(x, 3);
+  if (const std::optional<TensorRef> found = place_beneath(distinct)) {
+    TensorRef tensor = stretched(*found, x.sizes());
+    const auto is_aligned = [](const Expr& elements) { return elements == 0 || is_multiple(elements, kRowMultiple); };
+    const Layout& layout = tensor.layout;
+    if (layout.strides[3] == 1 && is_aligned(layout.offset) &&
+        std::ranges::all_of(std::span(layout.strides).first(3), is_aligned)) {
+      return tensor;
+    }
+  }
+  return stretched(place_alone(distinct), x.sizes());
+}
+
+Value attend_in_one_kernel(const Site& s, const Operands& x) {
+  require(!s.has(kScale) || s.is_number(kScale), "its scale is symbolic");
+  GraphBuilder& builder = s.builder();
+  HostCall call{builder.origin(), std::string(kFusedOp), true, {}, {}};
+  std::vector<NodeId> reads;
+  const auto pass = [&](TensorRef tensor) {
+    reads.push_back(tensor.buffer);
+    call.operands.emplace_back(std::move(tensor));
+  };
+  for (const Value tensor : {x.query, x.key, x.value}) pass(place_aligned_rows(tensor));
+  if (x.mask) pass(*x.mask);
+
+  const Shape sizes{x.query.size(0), x.query.size(1), x.query.size(2), x.value.size(3)};
+  const Buffer out{s.dtype(), s.device(), {sizes, dense_strides(sizes, kHeadsWithinRows), 0}};
+  call.results = {{Binding::Kind::Tensor, builder.next_id() + 1, {}}};
+  return {builder, builder.result(builder.call(std::move(call), s.device(), std::move(reads)), out)};
+}
+
+Value attention(const Site& s) {
+  const Operands x = read_operands(s);
+  if (x.key.size(2) == 0) return s.zeros();
+  return reshape(fits_fused_kernel(s, x) ? attend_in_one_kernel(s, x) : attend_in_steps(s, x), s.shape());
+}
+
+}  // namespace
+
+std::optional<FusedAttention> as_fused_attention(const HostCall& call, const AtenGraph& aten) {
+  if (call.op != kFusedOp) return std::nullopt;
+  const auto tensor = [&](Position position) { return std::get<TensorRef>(call.operands[position]); };
+  const auto option = [&](Position position) { return aten.nodes[call.callee].arguments[position].argument.value; };
+  FusedAttention fused{tensor(kQuery), tensor(kKey), tensor(kValue), std::nullopt, call.results[0].buffer};
+  if (call.operands.size() > kMask) fused.mask = tensor(kMask);
+  fused.is_causal = std::get<bool>(option(kIsCausal));
+  fused.scale = default_scale(fused.query.layout.sizes[3].constant());
+  std::visit(
+      [&]<class Scale>(const Scale& scale) {
+        if constexpr (std::is_arithmetic_v<Scale>) fused.scale = static_cast<double>(scale);
+      },
+      option(kScale));
+  return fused;
+}
+
+void add_attention(Table& table) { table.add("flyback.attention.default", attention); }
 
 }  // namespace flyback
