@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from flyback import _core
 from flyback._options import parse_options
-from flyback._report import Fallback, Kernel, LibraryCall, Report
+from flyback._report import Fallback, Kernel, LibraryCall, Report, innermost_line
 
 if TYPE_CHECKING:
     from torch.fx import GraphModule
@@ -81,14 +80,6 @@ def record(report: Report, compiled: _core.CompiledGraph, calls: list[Call]) -> 
     ]
     report.library_calls += [LibraryCall(calls[node].op, library) for node, library in compiled.library_calls()]
     report.fallbacks += [
-        Fallback(calls[node].op, reason, _innermost_line(calls[node].stack_trace))
+        Fallback(calls[node].op, reason, innermost_line(calls[node].stack_trace))
         for node, reason in compiled.fallbacks()
     ]
-
-
-def _innermost_line(stack_trace: str | None) -> str | None:
-    frames = re.findall(r'File "(.*)", line (\d+), in .*(?:\n {4}\s*(.*))?', stack_trace or "")
-    if not frames:
-        return None
-    file, line, code = frames[-1]
-    return f"{file}:{line}: {code}" if code else f"{file}:{line}"

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -48,13 +48,14 @@ class Imported:
 
 
 def import_graph(gm: GraphModule, example_inputs: Sequence[Any]) -> Imported:
-    return _Importer().run(gm, example_inputs)
+    return Importer().run(gm, example_inputs)
 
 
-class _Importer:
-    def __init__(self) -> None:
+class Importer:
+    def __init__(self, ranges: Mapping[Any, tuple[int | None, int | None]] | None = None) -> None:
+        """`ranges` replace those that sizes were traced with."""
         self._graph = AtenGraph()
-        self._sizes = Sizes(self._graph)
+        self._sizes = Sizes(self._graph, ranges or {})
         self._values = Values(self._graph, self._sizes)
         self._calls: list[Call] = []
         self._constants: list[Any] = []
@@ -62,6 +63,7 @@ class _Importer:
 
     def run(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Imported:
         self._graph.allow_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        self._graph.allow_tf32_convolution = _torch.convolutions_may_use_tf32()
         self._graph.deterministic = torch.are_deterministic_algorithms_enabled()
         self._graph.default_dtype = DTYPES[torch.get_default_dtype()]
         self._add_placeholders(gm.graph.find_nodes(op="placeholder"), example_inputs)
@@ -145,9 +147,10 @@ class _Importer:
                 pass
         return self._add_call(node)
 
-    def _add_call(self, node: Node) -> Any:
+    def _add_call(self, node: Node, args: list[Any] | None = None) -> Any:
+        """`args`, if given, stand for the node's own."""
         target: Any = node.target
-        args = [self._argument(value) for value in node.args]
+        args = [self._argument(value) for value in node.args] if args is None else args
         if isinstance(target, _torch.OpOverload):
             schema = schema_of(target)
             op, function, mutates, is_view = schema.op, schema.function, schema.mutates, schema.is_view
@@ -179,9 +182,12 @@ class _Importer:
 
     def _add_equality_check(self, source: Call, found: Expr, expected: Any) -> None:
         """After `torch._check(n == 4)` tracing puts 4 for n everywhere, even in the assertion that was to prove it."""
-        check = Call("flyback.check_equal", _check_equal, [source.op, found, expected], {}, source.stack_trace)
-        self._graph.add_node(check.op, ("",) * len(check.args), check.args, [], False)
-        self._calls.append(check)
+        arguments = [source.op, found, expected]
+        self._add_own_node(Call("flyback.check_equal", _check_equal, arguments, {}, source.stack_trace), [])
+
+    def _add_own_node(self, call: Call, results: list[ValueRef]) -> None:
+        self._graph.add_node(call.op, ("",) * len(call.args), call.args, results, False)
+        self._calls.append(call)
 
 
 def _check_equal(op: str, found: int, expected: int) -> None:

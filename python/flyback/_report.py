@@ -1,5 +1,6 @@
 """What explain returns."""
 
+import re
 import textwrap
 from collections import Counter
 from dataclasses import dataclass, field
@@ -61,3 +62,11 @@ class Report:
 
 def _counted(op: str, count: int) -> str:
     return op if count == 1 else f"{op} x{count}"
+
+
+def innermost_line(stack_trace: str | None) -> str | None:
+    frames = re.findall(r'File "(.*)", line (\d+), in .*(?:\n {4}\s*(.*))?', stack_trace or "")
+    if not frames:
+        return None
+    file, line, code = frames[-1]
+    return f"{file}:{line}: {code}" if code else f"{file}:{line}"

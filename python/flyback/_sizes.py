@@ -7,7 +7,7 @@ result. So an expression is usable only once `bind` has been given values that d
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import sympy  # type: ignore[import-untyped]
@@ -43,8 +43,9 @@ class UnknownSizeError(Exception):
 
 
 class Sizes:
-    def __init__(self, graph: AtenGraph) -> None:
+    def __init__(self, graph: AtenGraph, ranges: Mapping[sympy.Expr, tuple[int | None, int | None]]) -> None:
         self._graph = graph
+        self._ranges = ranges
         self._shape_env: Any = None
         self._translated: dict[sympy.Expr, int | Expr] = {}
         self._known: dict[sympy.Expr, Expr] = {}
@@ -61,9 +62,9 @@ class Sizes:
             return translated
         expression = self._expression_of(value)
         try:
-            translated = self._translated[key] = _plain(self._convert(expression))
+            translated = self._translated[key] = _plain(self.convert(expression))
         except UnknownSizeError:
-            translated = _plain(self._convert(self._with_stand_ins(expression)))
+            translated = _plain(self.convert(self._with_stand_ins(expression)))
         return translated
 
     def translate_offset(self, value: Integer) -> int | Expr:
@@ -82,7 +83,7 @@ class Sizes:
         expression = self._with_stand_ins(expression)
         while True:
             try:
-                return _plain(self._convert(expression))
+                return _plain(self.convert(expression))
             except UnknownSizeError as unknown:
                 stand_in = self._offset_parts[unknown.part] = sympy.Dummy(integer=True)
                 self._known[stand_in] = self._new_symbol(unknown.part, is_extent=False)
@@ -101,16 +102,37 @@ class Sizes:
                 self._known[expression] = self._new_symbol(expression, is_extent)
         for expression, is_extent in pending:
             try:
-                self._convert(expression)
+                self.convert(expression)
             except UnknownSizeError as unknown:
                 self._bind_whole(expression, unknown.part, is_extent)
+
+    def bind_flag(self, symbol: sympy.Symbol) -> Expr:
+        """For the 0 or 1 that a bool tensor's element is read as."""
+        self._known[symbol] = self._graph.add_symbol(0, 1, 1)
+        return self._known[symbol]
+
+    def margin(self, condition: sympy.Basic) -> Expr:
+        """An integer that is negative just where the condition is false."""
+        kind = type(condition).__name__
+        if kind in ("BooleanTrue", "BooleanFalse"):
+            return Expr(0 if condition else -1)
+        if kind in ("And", "Or"):
+            return functools.reduce(Expr.min if kind == "And" else Expr.max, map(self.margin, condition.args))
+        if kind == "Not":
+            return Expr(-1) - self.margin(condition.args[0])
+        if not isinstance(condition, sympy.Rel):
+            raise UnknownSizeError(condition)
+        over = self.convert(condition.lhs) - self.convert(condition.rhs)
+        under, one = Expr(0) - over, Expr(1)
+        margins = {">=": over, ">": over - one, "<=": under, "<": under - one}
+        return (margins | {"==": over.min(under), "!=": over.max(under) - one})[condition.rel_op]
 
     def _expression_of(self, value: torch.SymInt) -> sympy.Expr:
         self._shape_env = _torch.shape_env_of(value)
         return _torch.current_expression(value)
 
     def _new_symbol(self, expression: sympy.Expr, is_extent: bool) -> Expr:
-        low, high = _torch.symbol_range(self._shape_env, expression)
+        low, high = self._ranges.get(expression) or _torch.symbol_range(self._shape_env, expression)
         hint = _torch.traced_value(self._shape_env, expression)
         if hint is None:
             # No guard holds such a symbol to its range; only its sign is asserted before every use.
@@ -119,7 +141,7 @@ class Sizes:
 
     def _bind_whole(self, expression: sympy.Expr, part: sympy.Expr, is_extent: bool) -> None:
         try:
-            self._convert(self._with_stand_ins(expression))
+            self.convert(self._with_stand_ins(expression))
         except UnknownSizeError:
             whole = self._new_symbol(expression, is_extent)
             self._stand_ins[expression] = sympy.Dummy(integer=True)
@@ -135,7 +157,7 @@ class Sizes:
         if remaining != part:
             return False
         try:
-            multiple, divisor = whole - self._convert(rest), self._convert(factor)
+            multiple, divisor = whole - self.convert(rest), self.convert(factor)
         except UnknownSizeError:
             return False
         if divisor.constant is None and divisor.low < 1:
@@ -150,7 +172,7 @@ class Sizes:
             return self._stand_ins[expression]
         return expression.subs([pair for pair in self._stand_ins.items() if pair[0] not in self._known])
 
-    def _convert(self, expression: sympy.Expr) -> Expr:
+    def convert(self, expression: sympy.Expr) -> Expr:
         if expression.is_Integer:
             return Expr(int(expression))
         if (known := self._known.get(expression)) is not None:
@@ -159,15 +181,15 @@ class Sizes:
         if kind in ("Add", "Mul"):
             numerator, denominator = expression.as_numer_denom()
             if denominator != 1:  # The whole is an integer, so the division is exact.
-                return self._convert(numerator) // self._convert(denominator)
+                return self.convert(numerator) // self.convert(denominator)
         if kind == "Mul":
             return self._convert_product(expression)
         if kind in _FOLDS:
-            return functools.reduce(_FOLDS[kind], map(self._convert, args))
+            return functools.reduce(_FOLDS[kind], map(self.convert, args))
         if kind in ("Pow", "PowByNatural") and args[1].is_Integer and args[1] > 0:
-            return functools.reduce(operator.mul, [self._convert(args[0])] * int(args[1]))
+            return functools.reduce(operator.mul, [self.convert(args[0])] * int(args[1]))
         if kind in ("FloorToInt", "CeilToInt", "TruncToInt") and (ratio := _as_ratio(args[0])):
-            top, bottom = map(self._convert, ratio)
+            top, bottom = map(self.convert, ratio)
             if kind == "CeilToInt":
                 return top.ceil_div(bottom)
             if kind == "FloorToInt" or (top.low >= 0 and bottom.low >= 0):
@@ -183,7 +205,7 @@ class Sizes:
                 coefficient //= divisor
                 product *= multiple
             else:
-                product *= self._convert(factor)
+                product *= self.convert(factor)
         return product * Expr(int(coefficient))
 
 

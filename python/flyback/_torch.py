@@ -10,8 +10,10 @@ from typing import Any, cast
 
 import sympy  # type: ignore[import-untyped]
 import torch
+from torch import _sym_sqrt as sym_sqrt  # type: ignore[attr-defined]
 from torch._decomp import get_decompositions
 from torch._decomp.decompositions import upsample_compute_output_size
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import eval_frame, pgo
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import BackendCompilerFailed
@@ -21,18 +23,25 @@ from torch._guards import TracingContext, detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import is_contiguous_or_false, suggest_memory_format
 from torch._subclasses import fake_impls
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts, ShapeEnv
 from torch.utils import _pytree as pytree
+from torch.utils._sympy.functions import FloorDiv, PythonMod
 
 from flyback._core import CompiledGraph, InputError
 
 __all__ = [
+    "FloorDiv",
     "HigherOrderOperator",
     "OpOverload",
+    "PythonMod",
     "get_decompositions",
     "pytree",
     "suggest_memory_format",
+    "sym_sqrt",
     "upsample_compute_output_size",
 ]
 
@@ -188,6 +197,46 @@ def fake_results_corrected(corrections: dict[OpOverload, Callable[..., Any]]) ->
 def check(condition: bool, message: Callable[[], str]) -> None:
     """Raise a RuntimeError unless it holds. A condition that depends on data is left to run time."""
     torch._check(condition, message)
+
+
+def convolutions_may_use_tf32() -> bool:
+    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def fake_mode_of(traced: Any) -> Any:
+    """The mode that made some traced values, ready to trace their graph again."""
+    mode = detect_fake_mode(traced) or FakeTensorMode(shape_env=ShapeEnv())
+    mode.epoch += 1  # or it would remember the sizes that data gave in the first trace
+    return mode
+
+
+def guards_of(mode: Any) -> list[sympy.Basic]:
+    return [guard.expr for guard in mode.shape_env.guards] if mode.shape_env else []
+
+
+def guards_code(program: torch.export.ExportedProgram) -> list[str]:
+    return program._guards_code
+
+
+def run_traced(gm: GraphModule, inputs: Sequence[Any]) -> Any:
+    """While tracing: run a graph so that its source lines, and the names of its data-dependent sizes, carry over."""
+    with torch.fx.traceback.preserve_node_meta():
+        return PropagateUnbackedSymInts(gm).run(*inputs)
+
+
+def trace_functional(fn: Callable[..., Any], inputs: Sequence[Any], decompositions: dict[Any, Any]) -> GraphModule:
+    """Under a fake mode: the ATen ops that `fn` comes to, with none that writes to a tensor."""
+    from torch.export._trace import _ignore_backend_decomps
+
+    functional = dispatch_functionalize(fn, FunctionalTensorMode())
+    # Choosing among oneDNN, NNPACK and cuDNN would put limits on a convolution's sizes.
+    with enable_python_dispatcher(), _ignore_backend_decomps():
+        traced: GraphModule = make_fx(functional, decompositions)(*inputs)
+    return traced
 
 
 def device_of(tensor: torch.Tensor) -> torch.device:

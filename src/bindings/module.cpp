@@ -5,12 +5,14 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "bindings/bundle_writer.h"
 #include "bindings/compiled_graph.h"
 #include "bindings/graph_builder.h"
 #include "bindings/runner.h"
 #include "compile.h"
 #include "runtime/counters.h"
 #include "runtime/cuda/devices.h"
+#include "standalone/library_folders.h"
 #include "support/libraries.h"
 #include "support/log.h"
 #include "toolchain/cache.h"
@@ -105,11 +107,14 @@ void bind_module(nb::module_& module) {
   bind_graph_builder(module);
   bind_runner(module);
   bind_compiled_graph(module);
+  bind_bundle_writer(module);
   bind_cache(module);
   module.def("stats", stats);
   module.def("check_target", [](const std::string& name) { parse_target(name); });
   module.def("host_isa", [] { return to_string(host_isa()); });
-  module.def("set_library_folders", set_library_folders);
+  module.def("add_package_folders", add_package_folders);
+  module.def("find_library", [](const std::vector<std::string>& names, const std::string& what,
+                                const std::string& cure) { return SharedLibrary::open(names, what, cure).path(); });
   module.def("describe_machine", describe_machine);
 }
 

@@ -99,7 +99,7 @@ class Driver {
         reason = declined.what();
       }
     }
-    if (is_library_op(node.op)) return add_host_call(tensors_, position, true);
+    if (is_library_op(node.op) && !aten_.standalone) return add_host_call(tensors_, position, true);
     fall_back(position, std::move(reason));
   }
 

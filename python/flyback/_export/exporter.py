@@ -1,0 +1,89 @@
+"""Writes a torch.export program as a bundle."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import sympy  # type: ignore[import-untyped]
+import torch
+from torch.fx import GraphModule
+
+import flyback
+from flyback import _torch
+from flyback._core import BundleWriter, FallbackError, InputError
+from flyback._export.functional import make_functional
+from flyback._export.importer import BundleImporter
+from flyback._export.real_scalars import reals_as_tensors
+from flyback._export.signature import is_passed, signature_of
+from flyback._export.size_limits import Range, ranges_of, recorded_guards
+from flyback._export.weights import Storages, Weight, checked
+from flyback._importer import Call
+from flyback._report import innermost_line
+from flyback._schemas import DTYPES
+
+
+class Exporter:
+    """Writes one bundle. A bad `target` is an error at once, before anything is traced."""
+
+    def __init__(self, target: str | Sequence[str] | None) -> None:
+        targets = [target] if isinstance(target, str) else target
+        if not (targets is None or (isinstance(targets, Sequence) and all(isinstance(it, str) for it in targets))):
+            raise InputError(f"the target must be a name such as 'cpu' or 'sm_90', or a list of them, not {target!r}")
+        self._targets = None if targets is None else list(targets)
+        self._writer = BundleWriter(["cpu"] if self._targets is None else self._targets)
+        self._calls: list[list[Call]] = []  # by graph and node
+        self._ranges: dict[sympy.Expr, Range] = {}
+
+    def write(self, program: torch.export.ExportedProgram, path: Path) -> None:
+        functional = make_functional(program)
+        signature = signature_of(program, functional.inputs, functional.outputs)
+        inputs = [value for value in functional.inputs if is_passed(value)]
+        outputs = [value for value in functional.outputs if is_passed(value)]
+        for name, value in zip([*signature.inputs, *signature.outputs], [*inputs, *outputs], strict=True):
+            if isinstance(value, torch.Tensor) and (value.dtype not in DTYPES or value.layout is not torch.strided):
+                raise InputError(f"{name} is a {value.layout} tensor of {value.dtype}, which a bundle cannot pass")
+        if self._targets is None:
+            self._writer = BundleWriter([_target_of([*inputs, *(weight.value for weight in functional.weights)])])
+        self._storages = Storages(self._writer)
+        self._ranges = ranges_of(program, functional.gm, inputs)
+        # Where the second trace found two sizes unequal, it took the route that serves any.
+        guards = recorded_guards(program, functional.inputs)
+        guards += [guard for guard in functional.guards if not isinstance(guard, sympy.Ne)]
+        self._add_graph(functional.gm, functional.weights, list(dict.fromkeys(guards)), signature.inputs)
+
+        producer = f"flyback {flyback.__version__}, torch {torch.__version__}"
+        refused = self._writer.write(path, producer, signature.inputs, signature.outputs, signature.json)
+        if refused:
+            lines = dict.fromkeys(_describe(self._calls[graph][node], reason) for graph, node, reason in refused)
+            raise FallbackError("\n".join(["a bundle cannot hold these ops, which need PyTorch:", *lines]))
+
+    def _add_graph(
+        self,
+        gm: GraphModule,
+        weights: Sequence[Weight] = (),
+        guards: Sequence[sympy.Basic] = (),
+        input_names: Sequence[str] = (),
+    ) -> int:
+        reals_as_tensors(gm)
+        examples = [node.meta.get("val") for node in gm.graph.find_nodes(op="placeholder")]
+        imported = BundleImporter(self._add_graph, self._ranges, guards, input_names).run(gm, examples)
+        constants = []
+        for value in imported.constants:
+            if not isinstance(value, torch.Tensor):
+                raise InputError(f"a branch or a loop gives {value!r}; a bundle's may give only tensors and integers")
+            name = f"constant {len(constants)} of graph {len(self._calls)}"
+            constants.append(Weight(name, checked(name, value)))
+        self._calls.append(imported.calls)
+        return self._writer.add_graph(imported.graph, [self._storages.add(it) for it in (*weights, *constants)])
+
+
+def _target_of(values: Sequence[Any]) -> str:
+    for value in values:
+        if isinstance(value, torch.Tensor) and _torch.device_of(value).type == "cuda":
+            return "sm_{}{}".format(*torch.cuda.get_device_capability(_torch.device_of(value)))
+    return "cpu"
+
+
+def _describe(call: Call, reason: str) -> str:
+    line = innermost_line(call.stack_trace)
+    return f"  {call.op}: {reason}" + (f"\n    {line}" if line else "")

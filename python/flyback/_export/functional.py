@@ -1,0 +1,172 @@
+"""Turns a torch.export program into the kind of graph that the compiler takes: functional ATen ops, then updates."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import GraphModule, Node
+
+from flyback import _torch
+from flyback._core import InputError
+from flyback._decompositions import decompositions
+from flyback._export.signature import is_passed
+from flyback._export.weights import Weight, arrange_weights, store_filters_channels_last
+from flyback._upsampling import upsampling_kept_whole
+from flyback._whole_attention import keep_attention_whole
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Functional:
+    gm: GraphModule  # takes the inputs that are passed and then the weights, and gives the outputs that are passed
+    inputs: list[Any]  # the traced leaves of the arguments, constants included
+    outputs: list[Any]
+    weights: list[Weight]
+    guards: list[Any]  # what this second trace assumed of sizes
+
+
+def make_functional(program: torch.export.ExportedProgram) -> Functional:
+    source = _copy_of(program.graph_module)
+    placeholders = source.graph.find_nodes(op="placeholder")
+    outputs = _user_outputs(program, source, placeholders)
+    user_nodes, named_weights = _split_inputs(program, placeholders)
+    inputs = [node.meta.get("val") for node in user_nodes]
+    passed_nodes = [node for node in user_nodes if is_passed(node.meta.get("val"))]
+    weights, weight_of = arrange_weights(named_weights)
+    _refuse_changed_strides(source, [node.meta["val"] for node in passed_nodes])
+
+    def run(*values: Any) -> list[Any]:
+        given = dict(zip(passed_nodes, values, strict=False))
+        given |= {node: values[len(passed_nodes) + index] for node, index in weight_of.items()}
+        results = _torch.run_traced(source, [given.get(node, node.meta.get("val")) for node in placeholders])
+        return [*(result for result, traced in zip(results, outputs, strict=True) if is_passed(traced)), *values]
+
+    mode = _torch.fake_mode_of([node.meta.get("val") for node in source.graph.nodes])
+    guards_before = len(_torch.guards_of(mode))
+    with mode, torch.no_grad(), upsampling_kept_whole():
+        examples = [_contiguous_like(node.meta["val"]) for node in passed_nodes] + [w.fake() for w in weights]
+        gm = _torch.trace_functional(run, examples, decompositions())
+        _finish(gm, weights)
+    for weight, node in zip(weights, gm.graph.find_nodes(op="placeholder")[len(passed_nodes) :], strict=True):
+        store_filters_channels_last(weight, node)
+    return Functional(gm, inputs, outputs, weights, _torch.guards_of(mode)[guards_before:])
+
+
+def _copy_of(gm: GraphModule) -> GraphModule:
+    """With attention kept whole, and no view that depends on the strides of the first trace."""
+    graph = torch.fx.Graph()
+    graph.output(graph.graph_copy(gm.graph, {}))
+    keep_attention_whole(graph)
+    for node in graph.find_nodes(op="call_function", target=aten.view.default):
+        node.target = aten.reshape.default
+    named = {node.target: _torch.attribute_of(node) for node in gm.graph.find_nodes(op="get_attr")}
+    return GraphModule({name: _copy_of(it) if isinstance(it, GraphModule) else it for name, it in named.items()}, graph)
+
+
+def _user_outputs(program: torch.export.ExportedProgram, gm: GraphModule, placeholders: Sequence[Node]) -> list[Any]:
+    """Leaves `gm` with only those, and returns them as traced. A decomposed program returns what it updates too."""
+    signature = program.graph_signature
+    by_name = {
+        spec.target or spec.arg.name: node for spec, node in zip(signature.input_specs, placeholders, strict=True)
+    }
+    output = gm.graph.output_node()
+    kept, updates = [], []
+    for spec, value in zip(signature.output_specs, _torch.pytree.tree_leaves(output.args), strict=True):
+        if spec.kind is OutputKind.USER_OUTPUT:
+            kept.append(value)
+        elif spec.kind.name.endswith("_MUTATION"):
+            updates.append((by_name[str(spec.target)], value))
+        else:
+            raise InputError(f"a bundle cannot hold a program with a {spec.kind.name.lower()} output")
+    with gm.graph.inserting_before(output):
+        # The copies must not change what is returned, or what a later copy reads.
+        copies = {value: value for value in [*kept, *(value for _, value in updates)] if isinstance(value, Node)}
+        for value in copies if updates else ():
+            if isinstance(value.meta.get("val"), torch.Tensor) and _shares_memory(value, [to for to, _ in updates]):
+                copies[value] = gm.graph.call_function(aten.clone.default, (value,))
+        for to, value in updates:
+            gm.graph.call_function(aten.copy_.default, (to, copies[value]))
+    output.args = (tuple(copies[value] if isinstance(value, Node) else value for value in kept),)
+    return [value.meta["val"] if isinstance(value, Node) else value for value in kept]
+
+
+def _shares_memory(node: Node, others: Sequence[Node]) -> bool:
+    tensors = [other.meta["val"] for other in others if isinstance(other.meta.get("val"), torch.Tensor)]
+    return _torch.storage_key(node.meta["val"]) in map(_torch.storage_key, tensors)
+
+
+def _split_inputs(
+    program: torch.export.ExportedProgram, placeholders: Sequence[Node]
+) -> tuple[list[Node], dict[Node, tuple[str, torch.Tensor]]]:
+    """The user's inputs, and the name and value of each weight that is used."""
+    values = {**program.constants, **program.state_dict}
+    users, weights = [], {}
+    for spec, node in zip(program.graph_signature.input_specs, placeholders, strict=True):
+        if spec.kind is InputKind.USER_INPUT:
+            users.append(node)
+        elif not isinstance(value := values.get(str(spec.target)), torch.Tensor):
+            raise InputError(f"a bundle cannot hold the program's {spec.kind.name.lower()} {spec.target or node.name}")
+        elif node.users:
+            weights[node] = (str(spec.target), value)
+    return users, weights
+
+
+def _refuse_changed_strides(gm: GraphModule, inputs: Sequence[Any]) -> None:
+    is_strided = any(isinstance(value, torch.Tensor) and not _torch.is_known_contiguous(value) for value in inputs)
+    if is_strided and any("as_strided" in str(node.target) for node in gm.graph.nodes):
+        raise InputError("the model uses as_strided, so its example inputs must be contiguous, as a bundle's are")
+
+
+def _contiguous_like(traced: Any) -> Any:
+    if not isinstance(traced, torch.Tensor):
+        return traced
+    return torch.empty(traced.shape, dtype=traced.dtype, device=traced.device)
+
+
+def _finish(gm: GraphModule, weights: Sequence[Weight]) -> None:
+    """The graph ends with each input's last value. Those become updates, and the outputs get memory of their own."""
+    placeholders, output = gm.graph.find_nodes(op="placeholder"), gm.graph.output_node()
+    results = _torch.pytree.tree_leaves(output.args)
+    count = len(results) - len(placeholders)
+    taken = [*placeholders, *gm.graph.find_nodes(op="get_attr")]
+    with gm.graph.inserting_before(output):
+        for position, result in enumerate(results[:count]):
+            traced = result.meta["val"] if isinstance(result, Node) else None
+            if isinstance(traced, torch.Tensor):
+                if _shares_memory(result, taken) or not _torch.is_known_contiguous(traced):
+                    results[position] = _contiguous_clone(result)
+                taken.append(results[position])
+        for position, (node, last) in enumerate(zip(placeholders, results[count:], strict=True)):
+            if last is node or not isinstance(node.meta.get("val"), torch.Tensor):
+                continue
+            if last.meta["val"].shape != node.meta["val"].shape:
+                raise InputError("the model changes the shape of an input or a buffer in place")
+            gm.graph.call_function(aten.copy_.default, (node, last)).meta = {**last.meta, "val": node.meta["val"]}
+            if (index := position - len(placeholders) + len(weights)) >= 0:
+                weights[index].is_state = True
+    output.args = (results[:count],)
+    for module in gm.modules():
+        if isinstance(module, GraphModule):
+            _separate_loop_results(module)
+            module.graph.eliminate_dead_code()
+
+
+def _separate_loop_results(gm: GraphModule) -> None:
+    """A loop that never runs gives back its operands, and those may be inputs."""
+    for node in gm.graph.find_nodes(op="call_function", target=torch.ops.higher_order.while_loop):
+        condition, body, carried, *others = node.args
+        with gm.graph.inserting_before(node):
+            copies = [
+                _contiguous_clone(value) if isinstance(getattr(value, "meta", {}).get("val"), torch.Tensor) else value
+                for value in _torch.pytree.tree_leaves(carried)
+            ]
+        node.args = (condition, body, tuple(copies), *others)
+
+
+def _contiguous_clone(node: Node) -> Node:
+    clone = node.graph.call_function(aten.clone.default, (node,), {"memory_format": torch.contiguous_format})
+    clone.meta = {"val": _contiguous_like(node.meta["val"]), "stack_trace": node.meta.get("stack_trace")}
+    return clone
