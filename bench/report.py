@@ -9,6 +9,7 @@ import results
 import tables
 import targets
 import workloads
+from bundles import page as bundles_page
 from results import Graphs, Rows
 
 _BENCH = Path(__file__).resolve().parent
@@ -21,6 +22,8 @@ def _load(folder: Path) -> tuple[dict[str, Rows], dict[str, Graphs]]:
     rows: dict[str, Rows] = {}
     graphs: dict[str, Graphs] = {}
     for path in sorted(folder.glob("*.json")):
+        if path.name.startswith("bundles-"):
+            continue
         content = json.loads(path.read_text())
         kind, into = ("graphs", graphs) if "graphs" in content else ("rows", rows)
         into.setdefault(content["device"], {}).update(content[kind])
@@ -62,6 +65,20 @@ def _device_section(device: str, rows: Rows) -> list[str]:
     return blocks
 
 
+def _bundle_sections(folder: Path) -> list[str]:
+    blocks = []
+    for device, name in _TITLES.items():
+        path = folder / f"bundles-{device}.json"
+        rows = results.read(path, device)
+        if any(row.get("tiny") for row in rows.values()):
+            raise SystemExit(f"{path} holds rows measured with --tiny")
+        if rows:
+            blocks += [f"## Bundles on the {name}", _machines(rows), bundles_page.verdicts(device, rows)]
+            for title, text in bundles_page.details(device, rows):
+                blocks += [f"### {title}", text]
+    return blocks
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=_BENCH / "results", metavar="FOLDER")
@@ -85,6 +102,7 @@ def main() -> None:
     for device, timed in graphs.items():
         blocks.append(f"## Growth of compile time, {_TITLES[device]} target")
         blocks += [tables.markdown(targets.on_scaling(timed)), tables.scaling(timed)]
+    blocks += _bundle_sections(given.results)
     given.page.write_text(head + "\n\n".join([_BEGIN, *blocks, _END]) + tail, encoding="utf-8")
 
 
