@@ -208,10 +208,8 @@ def is_fake(tensor: torch.Tensor) -> bool:
 
 
 def fake_mode_of(traced: Any) -> Any:
-    """The mode that made some traced values, ready to trace their graph again."""
-    mode = detect_fake_mode(traced) or FakeTensorMode(shape_env=ShapeEnv())
-    mode.epoch += 1  # or it would remember the sizes that data gave in the first trace
-    return mode
+    """The mode that made some traced values."""
+    return detect_fake_mode(traced) or FakeTensorMode(shape_env=ShapeEnv())
 
 
 def guards_of(mode: Any) -> list[sympy.Basic]:
@@ -224,18 +222,23 @@ def guards_code(program: torch.export.ExportedProgram) -> list[str]:
 
 def run_traced(gm: GraphModule, inputs: Sequence[Any]) -> Any:
     """While tracing: run a graph so that its source lines, and the names of its data-dependent sizes, carry over."""
+    fake_mode_of(inputs).epoch += 1  # or it would remember the sizes that data gave in an earlier trace
     with torch.fx.traceback.preserve_node_meta():
         return PropagateUnbackedSymInts(gm).run(*inputs)
 
 
-def trace_functional(fn: Callable[..., Any], inputs: Sequence[Any], decompositions: dict[Any, Any]) -> GraphModule:
-    """Under a fake mode: the ATen ops that `fn` comes to, with none that writes to a tensor."""
+def functionalised(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` with no op that writes to a tensor."""
+    return cast(Callable[..., Any], dispatch_functionalize(fn, FunctionalTensorMode()))
+
+
+def trace(fn: Callable[..., Any], inputs: Sequence[Any], decompositions: dict[Any, Any]) -> GraphModule:
+    """Under a fake mode: the ATen ops that `fn` comes to."""
     from torch.export._trace import _ignore_backend_decomps
 
-    functional = dispatch_functionalize(fn, FunctionalTensorMode())
     # Choosing among oneDNN, NNPACK and cuDNN would put limits on a convolution's sizes.
     with enable_python_dispatcher(), _ignore_backend_decomps():
-        traced: GraphModule = make_fx(functional, decompositions)(*inputs)
+        traced: GraphModule = make_fx(fn, decompositions)(*inputs)
     return traced
 
 

@@ -13,6 +13,7 @@ from flyback._core import InputError
 from flyback._decompositions import decompositions
 from flyback._export.signature import is_passed
 from flyback._export.weights import Weight, arrange_weights, store_filters_channels_last
+from flyback._schemas import schema_of
 from flyback._upsampling import upsampling_kept_whole
 from flyback._whole_attention import keep_attention_whole
 
@@ -44,15 +45,29 @@ def make_functional(program: torch.export.ExportedProgram) -> Functional:
         results = _torch.run_traced(source, [given.get(node, node.meta.get("val")) for node in placeholders])
         return [*(result for result, traced in zip(results, outputs, strict=True) if is_passed(traced)), *values]
 
+    def examples() -> list[Any]:
+        return [_contiguous_like(node.meta["val"]) for node in passed_nodes] + [weight.fake() for weight in weights]
+
     mode = _torch.fake_mode_of([node.meta.get("val") for node in source.graph.nodes])
     guards_before = len(_torch.guards_of(mode))
     with mode, torch.no_grad(), upsampling_kept_whole():
-        examples = [_contiguous_like(node.meta["val"]) for node in passed_nodes] + [w.fake() for w in weights]
-        gm = _torch.trace_functional(run, examples, decompositions())
+        # Functionalising takes as long as tracing does, and most models have no need of it.
+        gm = _torch.trace(run, examples(), decompositions()) if _only_reads(source) else None
+        if gm is None or not _only_reads(gm):
+            gm = _torch.trace(_torch.functionalised(run), examples(), decompositions())
         _finish(gm, weights)
     for weight, node in zip(weights, gm.graph.find_nodes(op="placeholder")[len(passed_nodes) :], strict=True):
         store_filters_channels_last(weight, node)
     return Functional(gm, inputs, outputs, weights, _torch.guards_of(mode)[guards_before:])
+
+
+def _only_reads(gm: GraphModule) -> bool:
+    def is_plain(op: Any) -> bool:
+        if not isinstance(op, _torch.OpOverload):
+            return not isinstance(op, _torch.HigherOrderOperator)
+        return not schema_of(op).mutates and op is not aten.native_batch_norm.default  # which writes without saying so
+
+    return all(is_plain(node.target) for node in gm.graph.nodes)
 
 
 def _copy_of(gm: GraphModule) -> GraphModule:
