@@ -21,6 +21,12 @@ if(FLYBACK_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
+option(FLYBACK_TSAN "Build with ThreadSanitizer, which cannot be combined with FLYBACK_SANITIZE" OFF)
+if(FLYBACK_TSAN)
+  add_compile_options(-fsanitize=thread -g1)
+  add_link_options(-fsanitize=thread)
+endif()
+
 find_program(FLYBACK_CCACHE ccache)
 if(FLYBACK_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER AND NOT CMAKE_CXX_COMPILER_ARG1)
   # ccache skips whatever uses a precompiled header unless it is given these.

@@ -1,11 +1,13 @@
-// A CUDA driver that runs nothing and records what it is asked.
+// A CUDA driver that runs no kernels and records what it is asked. Its memory is the CPU's.
 #pragma once
 
 #include <array>
 #include <cstdint>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <deque>
+#include <functional>
 #include <map>
 #include <string>
 #include <utility>
@@ -30,6 +32,7 @@ struct RecordedLaunch {
 // As the real one does, it refuses work in the wrong context, and set-up during a capture unless that is relaxed.
 class RecordingDriver {
  public:
+  static constexpr CudaDriver::Result kInvalidValue = 1;
   static constexpr CudaDriver::Result kInvalidContext = 201;
   static constexpr CudaDriver::Result kCaptureUnsupported = 900;
 
@@ -44,8 +47,18 @@ class RecordingDriver {
   // The bytes of each argument, which the real driver reads in the binary.
   std::map<std::string, std::vector<int>> signatures;
 
+  std::size_t capacity = std::size_t{1} << 30;
+  std::function<void(const RecordedLaunch&, void** arguments)> on_launch;  // may do a kernel's work
+
   int modules_loaded = 0;
+  std::vector<std::string> images;  // each module's, up to its first null byte
   std::vector<RecordedLaunch> launches;
+  int allocations = 0;
+  std::size_t allocated_bytes = 0;
+  std::size_t uploaded_bytes = 0;
+  int pinned_blocks = 0;
+  std::vector<void*> waits;  // for streams
+  int context_waits = 0;
 
   static inline thread_local int current_device = -1;  // of the thread's context
   static inline thread_local int capture_mode = 0;
@@ -56,6 +69,8 @@ class RecordingDriver {
     fill_queries();
     fill_contexts();
     fill_kernels();
+    fill_memory();
+    fill_copies();
     replace_cuda_driver(&table_);
     Gpu::forget_all();
   }
@@ -64,6 +79,7 @@ class RecordingDriver {
   ~RecordingDriver() {
     Gpu::forget_all();
     replace_cuda_driver(nullptr);
+    for (const auto& [memory, bytes] : blocks_) std::free(const_cast<char*>(memory));
   }
 
   // Takes the signatures from a plan's specialisations.
@@ -124,11 +140,12 @@ class RecordingDriver {
   }
 
   void fill_kernels() {
-    table_.load_module = [](CudaDriver::Module* module, const void*) {
+    table_.load_module = [](CudaDriver::Module* module, const void* image) {
       if (current_device < 0) return kInvalidContext;
       if (!allows_set_up()) return kCaptureUnsupported;
       if (self->load_result != 0) return self->load_result;
       ++self->modules_loaded;
+      self->images.emplace_back(static_cast<const char*>(image));
       return give(module, handle_of<CudaDriver::Module>(current_device));
     };
     table_.get_function = [](CudaDriver::Function* function, CudaDriver::Module module, const char* name) {
@@ -143,6 +160,7 @@ class RecordingDriver {
       if (self->launch_result != 0) return self->launch_result;
       RecordedLaunch launch{function.name, grid_x * grid_y * grid_z, block_x * block_y * block_z,
                             stream,        current_device,           {}};
+      if (self->on_launch) self->on_launch(launch, arguments);
       for (const int bytes : self->signatures[function.name]) {
         std::memcpy(&launch.arguments.emplace_back(0), *arguments++, bytes);
       }
@@ -151,9 +169,75 @@ class RecordingDriver {
     };
   }
 
+  void fill_memory() {
+    table_.allocate = [](void** memory, std::size_t bytes) {
+      if (current_device < 0) return kInvalidContext;
+      if (!allows_set_up()) return kCaptureUnsupported;
+      if (bytes == 0) return kInvalidValue;
+      if (bytes > self->capacity - self->allocated_bytes) return CudaDriver::kOutOfMemory;
+      if (posix_memalign(memory, 256, bytes) != 0) return CudaDriver::kOutOfMemory;
+      self->blocks_[static_cast<char*>(*memory)] = bytes;
+      self->allocated_bytes += bytes;
+      ++self->allocations;
+      return CudaDriver::kSuccess;
+    };
+    table_.free = [](void* memory) {
+      if (current_device < 0) return kInvalidContext;
+      self->allocated_bytes -= self->blocks_.at(static_cast<char*>(memory));
+      self->blocks_.erase(static_cast<char*>(memory));
+      std::free(memory);
+      return CudaDriver::kSuccess;
+    };
+    table_.allocate_pinned = [](void** memory, std::size_t bytes, unsigned) {
+      if (current_device < 0) return kInvalidContext;
+      ++self->pinned_blocks;
+      return give(memory, std::memset(std::malloc(bytes), 1, bytes));
+    };
+    table_.map_pinned = [](void** on_device, void* memory, unsigned) { return give(on_device, memory); };
+    table_.free_pinned = [](void* memory) {
+      --self->pinned_blocks;
+      std::free(memory);
+      return CudaDriver::kSuccess;
+    };
+  }
+
+  [[nodiscard]] bool is_on_device(const void* memory, std::size_t bytes) const {
+    const auto* begin = static_cast<const char*>(memory);
+    auto block = blocks_.upper_bound(begin);
+    if (block == blocks_.begin()) return false;
+    --block;
+    return begin + bytes <= block->first + block->second;
+  }
+
+  template <bool kToDevice, bool kFromDevice>
+  static CudaDriver::Result copy(void* to, const void* from, std::size_t bytes, void*) {
+    if (current_device < 0) return kInvalidContext;
+    if (self->is_on_device(to, bytes) != kToDevice || self->is_on_device(from, bytes) != kFromDevice) {
+      return kInvalidValue;
+    }
+    if (!kFromDevice) self->uploaded_bytes += bytes;
+    std::memcpy(to, from, bytes);
+    return CudaDriver::kSuccess;
+  }
+
+  void fill_copies() {
+    table_.copy_to_device = copy<true, false>;
+    table_.copy_to_host = copy<false, true>;
+    table_.copy_on_device = copy<true, true>;
+    table_.wait_for_stream = [](void* stream) {
+      self->waits.push_back(stream);
+      return current_device < 0 ? kInvalidContext : CudaDriver::kSuccess;
+    };
+    table_.wait_for_context = [] {
+      ++self->context_waits;
+      return current_device < 0 ? kInvalidContext : CudaDriver::kSuccess;
+    };
+  }
+
   static inline RecordingDriver* self = nullptr;
   CudaDriver table_;
   std::deque<Function> functions_;
+  std::map<const char*, std::size_t> blocks_;
 };
 
 }  // namespace flyback
