@@ -33,12 +33,13 @@ class AttentionWriter {
     code.line("// ", emitted_.schedule);
     code.line("#include \"flyback/attention.cuh\"");
     code.line();
-    code.line("extern \"C\" __global__ void __launch_bounds__(", kBlockThreads, ")");
-    code.open(emitted_.code.name, "(", join(declarations_), ")");
     code.line("using Attention = fb::Attention<", type_of(x.query), ", ", x.mask ? type_of(*x.mask) : "fb::NoMask",
               ", ", sizes[3], ", ", value_sizes[3], ", ", x.is_causal ? "true" : "false", ">;");
     code.line("static_assert(Attention::kThreads == ", kBlockThreads, " && Attention::kQueries == ", kBlockQueries,
               ");");
+    code.line();
+    code.line("extern \"C\" __global__ void __launch_bounds__(Attention::kThreads, Attention::kResidentBlocks)");
+    code.open(emitted_.code.name, "(", join(declarations_), ")");
     code.line("Attention attention{};");
     for (const std::string& line : lines) code.line("attention.", line, ";");
     code.line("attention.run();");

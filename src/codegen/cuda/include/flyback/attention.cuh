@@ -33,6 +33,9 @@ template <class T, class Mask, int kDepth, int kWidth, bool kCausal>
 struct Attention {
   static constexpr int kThreads = 128;
   static constexpr int kQueries = 64;
+  // How many blocks a multiprocessor's registers hold without spilling.
+  static constexpr int kResidentBlocks =
+      kDepth <= 64 && kWidth <= 64 && (kSame<Mask, NoMask> || (kSame<Mask, u8> && !kCausal)) ? 3 : 2;
 
   Heads<const T> query;
   Heads<const T> key;
@@ -118,15 +121,18 @@ struct Attention {
   FB_INLINE void fetch(Tile& tile, const Heads<const T>& source, const T* first_row, int rows) {
     constexpr int kRowsAtOnce = kThreads / kRowChunks;
     const int chunk = static_cast<int>(threadIdx.x % kRowChunks);
+    const int row = static_cast<int>(threadIdx.x / kRowChunks);
+    const T* from = first_row + row * source.row_stride + 8 * chunk;
+    Chunk* to = tile.at(row, chunk);
     FB_EACH(pass, kTileKeys / kRowsAtOnce) {
-      const int row = static_cast<int>(threadIdx.x / kRowChunks) + pass * kRowsAtOnce;
-      const bool wanted = row < rows && 8 * chunk < kColumns;
-      const T* from = first_row + row * source.row_stride + 8 * chunk;
+      const bool wanted = pass * kRowsAtOnce < rows - row && 8 * chunk < kColumns;
       if (source.is_aligned()) {
-        start_copy(tile.at(row, chunk), from, wanted);
+        start_copy(to, from, wanted);
       } else {
-        FB_EACH(w, 4) tile.at(row, chunk)->word[w] = wanted ? load_pair(from + 2 * w, false) : 0;
+        FB_EACH(w, 4) to->word[w] = wanted ? load_pair(from + 2 * w, false) : 0;
       }
+      from += kRowsAtOnce * source.row_stride;
+      to += kRowsAtOnce * kRowChunks;  // the shuffle repeats every 8 rows
     }
   }
 
@@ -139,16 +145,19 @@ struct Attention {
     }
   }
 
-  // In a lane's scores and mask, [n][e] is for its row e / 2 and this key, counted from the lane's first.
-  FB_INLINE int key_of(int n, int e) { return 8 * n + e % 2; }
+  // In a lane's scores and mask, [n][2 * r + c] is for its row r and this key, counted from the lane's first.
+  FB_INLINE int key_of(int n, int c) { return 8 * n + c; }
 
   template <int kGroups>
   FB_METHOD void load_mask(Mask (&to)[kGroups][4], const Mask* const (&rows)[2], i64 first_key, i64 end) const {
     const i64 first = first_key + lane() % 4 * 2;
     const int count = clamped(end - first, 8 * kGroups);
-    FB_EACH(n, kGroups) FB_EACH(e, 4) {
-      const Mask* from = rows[e / 2] + first * mask.column_stride;
-      to[n][e] = key_of(n, e) < count ? from[key_of(n, e) * mask.column_stride] : Mask{};
+    FB_EACH(n, kGroups) FB_EACH(c, 2) {
+      FB_EACH(r, 2) to[n][2 * r + c] = Mask{};
+      // Rows that are the same then share one load.
+      if (key_of(n, c) < count) {
+        FB_EACH(r, 2) to[n][2 * r + c] = (rows[r] + first * mask.column_stride)[key_of(n, c) * mask.column_stride];
+      }
     }
   }
 
@@ -284,14 +293,15 @@ struct Attention {
     const Mask* const mask_rows[2] = {mask.row(batch, head, rows[0]), mask.row(batch, head, rows[1])};
     u32 query_rows[kDepthSteps][4];
     load_queries(query_rows, batch, head, rows);
+    // The mask is read a tile ahead of its use.
+    Mask masks[kWarpKeys / 8][4];
+    if constexpr (kMasked) load_mask(masks, mask_rows, first_in_tile, warp_end);
 
     Sums sums{{-infinity<float>(), -infinity<float>()}, {}, {}};
     int stage = 0;
 #pragma unroll 1
     for (i64 tile = 0; tile < end; tile += kTileKeys) {
       const i64 first_key = tile + first_in_tile;
-      Mask masks[kWarpKeys / 8][4];
-      if constexpr (kMasked) load_mask(masks, mask_rows, first_key, warp_end);
       await_copy_groups<kStages - 2>();
       // After this the tile is whole, and no warp still reads the one before, whose place the next fetch takes.
       __syncthreads();
@@ -299,6 +309,7 @@ struct Attention {
       if (first_key < warp_end) {
         float scores[kWarpKeys / 8][4] = {};
         score(scores, query_rows, shared.stages[stage].keys, first_in_tile, masks);
+        if constexpr (kMasked) load_mask(masks, mask_rows, first_key + kTileKeys, warp_end);
         if (first_key + kWarpKeys > (kCausal ? least(end, first_row + 1) : end)) {
           hide_later_keys(scores, rows, first_key, end);
         }
