@@ -102,9 +102,9 @@ float& element(Floats& matrix, std::int64_t batch, std::int64_t row, std::int64_
 TEST_F(CpuLibraryTest, MultipliesInEveryLayout) {
   const ThreadLimit limit(2);
   TestHost host;
-  const std::vector<std::array<int, 4>> shapes{{0, 1, 1, 1},    {0, 0, 3, 2},      {0, 5, 1, 7}, {0, 5, 7, 1},
-                                               {0, 1, 700, 99}, {0, 900, 5, 130},  {3, 1, 9, 4}, {3, 30, 70, 90},
-                                               {9, 4, 5, 6},    {0, 32, 1023, 257}};
+  const std::vector<std::array<int, 4>> shapes{{0, 1, 1, 1},      {0, 0, 3, 2},      {0, 5, 1, 7}, {0, 5, 7, 1},
+                                               {0, 1, 2101, 259}, {0, 900, 5, 130},  {3, 1, 9, 4}, {3, 30, 70, 90},
+                                               {9, 4, 5, 6},      {0, 32, 1023, 257}};
   for (const auto& [batch, rows, columns, depth] : shapes) {
     for (int variant = 0; variant < 8; ++variant) {
       SCOPED_TRACE(concat(batch, " x ", rows, " x ", columns, " x ", depth, ", variant ", variant));
