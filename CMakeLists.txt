@@ -4,6 +4,11 @@ project(flyback LANGUAGES CXX)
 option(FLYBACK_PYTHON "Build the Python module, flyback._core" OFF)
 option(FLYBACK_TESTS "Build the C++ tests" OFF)
 option(FLYBACK_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(FLYBACK_FUZZ "Build the fuzzers, with clang and the sanitizers" OFF)
+
+if(FLYBACK_FUZZ)
+  set(FLYBACK_SANITIZE ON)
+endif()
 
 include(cmake/Settings.cmake)
 include(cmake/Layers.cmake)
@@ -32,6 +37,10 @@ include(cmake/Runtime.cmake)
 
 if(FLYBACK_PYTHON)
   include(cmake/PythonModule.cmake)
+endif()
+
+if(FLYBACK_FUZZ)
+  include(cmake/Fuzzers.cmake)
 endif()
 
 if(FLYBACK_TESTS)

@@ -40,11 +40,11 @@ Json parse_header(std::string_view text) {
   if (!text.starts_with('{')) refuse("a header that starts with '{'", in_quotes(text.substr(0, 8)));
   std::set<std::string> names;
   const auto watch = [&](int depth, Json::parse_event_t event, const Json& parsed) {
-    using enum Json::parse_event_t;
-    if ((event == object_start && depth > 1) || (event == array_start && depth > 2)) {
+    using Event = Json::parse_event_t;
+    if ((event == Event::object_start && depth > 1) || (event == Event::array_start && depth > 2)) {
       refuse("a header with one flat object for each tensor", "deeper nesting");
     }
-    if (event == key && depth == 1) {
+    if (event == Event::key && depth == 1) {
       const auto& name = parsed.get_ref<const std::string&>();
       if (!names.insert(name).second) refuse("distinct names", concat(in_quotes(name), " twice"));
       if (names.size() > kMostEntries) refuse(concat("at most ", kMostEntries, " tensors"), "more");
