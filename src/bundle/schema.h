@@ -281,9 +281,8 @@ class Schema {
     } else {
       std::uint64_t tag = 0;
       codec_.number(tag);
-      if (!((tag == cases.tag && (choice = Ts{}, field(std::get<Ts>(choice)), true)) || ...)) {
-        throw_unknown_tag(what, tag);
-      }
+      const bool known = ((tag == cases.tag && (choice = Ts{}, field(std::get<Ts>(choice)), true)) || ...);
+      if (!known) throw_unknown_tag(what, tag);
     }
   }
 
