@@ -100,7 +100,8 @@ typedef struct {
  * tensor on the CPU. The outputs are contiguous, and the caller calls each one's deleter. `options` may be null.
  *
  * On a GPU it returns once the work is queued. A failed run that may have changed the instance's buffers makes later
- * runs fail until the instance is reset. */
+ * runs fail until the instance is reset. A freed output's memory goes back to the run's stream, so work on any other
+ * stream must be done with it first. */
 FLYBACK_API flyback_status flyback_run(flyback_instance* instance, const DLTensor* inputs, size_t input_count,
                                        DLManagedTensorVersioned** outputs, size_t output_count,
                                        const flyback_run_options* options);

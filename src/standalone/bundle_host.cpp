@@ -106,10 +106,8 @@ DLManagedTensorVersioned* BundleHost::hand_over(HostValue handle) {
     return manage(data, DType::Int64, Device::Cpu, {}, std::move(memory));
   }
   const TensorInfo& tensor = value.tensor;
-  BundleValue& owner = value.base != nullptr ? *value.base : value;
-  if (value.references == 1 && owner.references == 1 && owner.memory.data() != nullptr &&
-      is_contiguous(tensor.sizes, tensor.strides)) {
-    return manage(tensor.data, tensor.dtype, tensor.device, tensor.sizes, std::move(owner.memory));
+  if (value.is_unshared() && is_contiguous(tensor.sizes, tensor.strides)) {
+    return manage(tensor.data, tensor.dtype, tensor.device, tensor.sizes, std::move(value.owner().memory));
   }
   HeldValues held(*this, 1);
   BundleValue& copied = BundleValue::of(held[0] = copy(handle, {}));
@@ -174,7 +172,8 @@ HostValue BundleHost::share(HostValue value) {
 void BundleHost::release(HostValue handle) noexcept {
   if (handle == nullptr) return;
   BundleValue& value = BundleValue::of(handle);
-  if (value.references == 0 || --value.references > 0) return;
+  if (value.references == 0) return;
+  if (--value.references > 0) return;
   value.memory.reset();
   value.next_idle = std::exchange(idle_, &value);
   if (value.base != nullptr) release(std::exchange(value.base, nullptr)->handle());

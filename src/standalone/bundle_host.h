@@ -30,6 +30,12 @@ struct BundleValue {
   std::vector<std::int64_t> dims;  // its sizes and then its strides
   BundleValue* next_idle = nullptr;
 
+  [[nodiscard]] BundleValue& owner() { return base != nullptr ? *base : *this; }
+  // Whether its memory is the host's, and nothing else refers to that.
+  [[nodiscard]] bool is_unshared() {
+    return references == 1 && owner().references == 1 && owner().memory.data() != nullptr;
+  }
+
   static BundleValue& of(HostValue value) { return *reinterpret_cast<BundleValue*>(value); }
   HostValue handle() { return reinterpret_cast<HostValue>(this); }
 };
@@ -89,6 +95,7 @@ class BundleHost final : public Host {
   void perform(const ReadInteger& read, Operands operands, Results results);
   void perform(const Requirement& requirement, Operands operands, Results results);
   void run_sub_plan(int plan, Operands operands, Results results);
+  void detach(Results results);
   std::uint64_t read_element(const TensorInfo& tensor);
   bool is_true(HostValue value);
 

@@ -24,6 +24,7 @@ namespace flyback {
 namespace {
 
 constexpr std::size_t kMostOptionBytes = 4096;  // a larger `size` was never set
+constexpr int kMostThreads = 4096;              // OpenMP ends the process if it cannot start a thread
 
 thread_local std::string error_text;
 thread_local const char* last_error = "";
@@ -186,7 +187,9 @@ flyback_status flyback_run(flyback_instance* instance, const DLTensor* inputs, s
     const flyback_run_options read = flyback::read_options(options);
     require(read.allocator == nullptr || (read.allocator->allocate != nullptr && read.allocator->release != nullptr),
             "both of the allocator's functions");
-    if (read.cpu_threads < 0) throw InputError(concat("cpu_threads: expected at least 0, but got ", read.cpu_threads));
+    if (read.cpu_threads < 0 || read.cpu_threads > flyback::kMostThreads) {
+      throw InputError(concat("cpu_threads: expected 0 to ", flyback::kMostThreads, ", but got ", read.cpu_threads));
+    }
     instance->run({inputs, input_count}, {outputs, output_count}, read);
   });
 }

@@ -83,6 +83,7 @@ void BundleHost::perform(const Convolution& convolution, Operands operands, Resu
 
 void BundleHost::perform(const Branch& branch, Operands operands, Results results) {
   run_sub_plan(is_true(operands[0]) ? branch.if_true : branch.if_false, operands.subspan(1), results);
+  detach(results);
 }
 
 void BundleHost::perform(const Loop& loop, Operands operands, Results results) {
@@ -99,6 +100,7 @@ void BundleHost::perform(const Loop& loop, Operands operands, Results results) {
     next.release();
   }
   std::ranges::swap_ranges(results, current.all());
+  detach(results);
 }
 
 void BundleHost::perform(const ReadInteger&, Operands operands, Results results) {
@@ -127,6 +129,15 @@ void BundleHost::run_sub_plan(int plan, Operands operands, Results results) {
   pass_weights(plan, inputs.all());
   const bool has_run = model_.executors[plan]->run(*this, inputs.all(), results);
   FLYBACK_ASSERT(has_run, "a guard of sub-plan ", plan, " failed");
+}
+
+// A loop that never ran hands back its operands, and the plan may go on to write to one that is an input or state.
+void BundleHost::detach(Results results) {
+  for (HostValue& result : results) {
+    if (result == nullptr) continue;
+    BundleValue& value = BundleValue::of(result);
+    if (!value.integer && !value.is_constant && !value.is_unshared()) release(std::exchange(result, copy(result, {})));
+  }
 }
 
 // The bits of the tensor's one element. On a GPU this waits for the stream.

@@ -49,7 +49,7 @@ TEST_F(ApiTest, RefusesNullsAndUnknownOptions) {
   const Instance instance(load());
   const Tensor x = tensor({1, 2}, {1, 2});
   flyback_model* model = nullptr;
-  DLManagedTensorVersioned unset{};
+  DLManagedTensorVersioned unset;
   DLManagedTensorVersioned* output = &unset;
   for (const flyback_status status :
        {flyback_load(nullptr, nullptr, &model), flyback_load(path().c_str(), nullptr, nullptr),

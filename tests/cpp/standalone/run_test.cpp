@@ -185,6 +185,7 @@ TEST_P(RunTest, LoopsAsOftenAsATensorSays) {
   b.call(0, {count}, {{Binding::Kind::Integer, -1, read}}).routine = ReadInteger{};
   const TensorRef result = b.buffer({2});
   b.call(1, {-read, x, x}, {{}, PlanBuilder::tensor_binding(result)}).routine = loop;
+  add(b, x, x, x, 2);  // which must not change the result of a loop that never ran
   add_entry(b, {"x", "count"}, {result});
   Instance instance(load());
   for (std::int8_t negated : {0, -3}) {
