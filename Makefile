@@ -11,11 +11,12 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 RUN := $(VENV)/bin/python
 PIP := $(RUN) -m pip install --quiet
 CMAKE := $(VENV)/bin/cmake -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE="$(abspath $(RUN))"
-CPP_FILES = $(shell find src tests/cpp -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
-NVIDIA_FOLDERS := import glob, sysconfig; print(":".join(glob.glob(sysconfig.get_path("platlib") + "/nvidia/*/lib")))
+CPP_FILES = $(shell find src include tests/cpp tests/fuzz bench examples -regex '.*\.\(cpp\|h\|hpp\|cuh\)')
+LIBRARY_FOLDERS := import glob, sys, sysconfig; \
+  print(":".join([*glob.glob(sysconfig.get_path("platlib") + "/nvidia/*/lib"), sys.prefix + "/lib"]))
 
 .PHONY: demo install test test-cpp test-python test-slow test-package conformance random-programs
-.PHONY: bench lint lint-cpp lint-python format clean
+.PHONY: test-threads fuzz bench lint lint-cpp lint-python format clean
 .NOTPARALLEL:
 
 demo: install
@@ -28,11 +29,11 @@ install: $(VENV)/.has-build
 
 test: test-cpp test-python
 
-# The test group brings PyTorch, whose wheels bring NVRTC.
+# The test group brings PyTorch, whose wheels bring NVRTC, and oneDNN.
 test-cpp: $(VENV)/.has-build $(VENV)/.has-test
 	$(CMAKE) -B $(BUILD)/sanitize -DFLYBACK_TESTS=ON -DFLYBACK_SANITIZE=ON
 	$(VENV)/bin/cmake --build $(BUILD)/sanitize
-	FLYBACK_TEST_LIBRARY_PATH="$$($(RUN) -c '$(NVIDIA_FOLDERS)')" \
+	FLYBACK_TEST_LIBRARY_PATH="$$($(RUN) -c '$(LIBRARY_FOLDERS)')" \
 	  $(VENV)/bin/ctest --test-dir $(BUILD)/sanitize --parallel $(JOBS) --output-on-failure --no-tests=error
 
 test-python: $(VENV)/.has-test install
@@ -48,6 +49,16 @@ conformance: $(VENV)/.has-test install
 
 random-programs: $(VENV)/.has-test install
 	$(RUN) tests/conformance/run_random_programs.py 0:5000 --workers $(JOBS) --results $(BUILD)/conformance/random.jsonl
+
+test-threads: $(VENV)/.has-build
+	$(CMAKE) -B $(BUILD)/tsan -DFLYBACK_TESTS=ON -DFLYBACK_TSAN=ON
+	$(VENV)/bin/cmake --build $(BUILD)/tsan --target standalone_test
+	$(BUILD)/tsan/tests/cpp/standalone_test
+
+# Needs clang++ and its sanitizers' libraries.
+fuzz: $(VENV)/.has-build
+	$(CMAKE) -B $(BUILD)/fuzz -DFLYBACK_FUZZ=ON -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_CXX_FLAGS=-O1
+	$(VENV)/bin/cmake --build $(BUILD)/fuzz --target fuzz
 
 test-package: $(VENV)/.has-test
 	$(RUN) -m pytest tests/packaging

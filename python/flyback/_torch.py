@@ -213,7 +213,7 @@ def fake_mode_of(traced: Any) -> Any:
 
 
 def guards_of(mode: Any) -> list[sympy.Basic]:
-    return [guard.expr for guard in mode.shape_env.guards] if mode.shape_env else []
+    return [mode.shape_env.replace(guard.expr) for guard in mode.shape_env.guards] if mode.shape_env else []
 
 
 def guards_code(program: torch.export.ExportedProgram) -> list[str]:
@@ -229,7 +229,7 @@ def run_traced(gm: GraphModule, inputs: Sequence[Any]) -> Any:
 
 def functionalised(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn` with no op that writes to a tensor."""
-    return cast(Callable[..., Any], dispatch_functionalize(fn, FunctionalTensorMode()))
+    return cast(Callable[..., Any], dispatch_functionalize(fn, FunctionalTensorMode(_allow_token_discovery=True)))
 
 
 def trace(fn: Callable[..., Any], inputs: Sequence[Any], decompositions: dict[Any, Any]) -> GraphModule:

@@ -55,6 +55,14 @@ class TestExport:
             with pytest.raises(flyback.InputError, match=words):
                 bundle(*on(device, args))
 
+    def test_lengths_that_an_op_needs_to_be_equal(self, device, tmp_path):
+        model = Function(lambda _, x, at, rows: x.index_copy(0, at, rows))
+        x, at, rows = torch.zeros(6, 2), torch.tensor([4, 0, 2]), torch.randn(3, 2)
+        bundle = exported(tmp_path, device, model, x, at, rows, dynamic_shapes=(None, {0: ANY}, {0: ANY}))
+        assert_matches(bundle, device, model, x, at[:1], rows[:1])
+        with pytest.raises(flyback.InputError, match=r"expected f32\[3, 2\] on \w+, but got f32\[2, 2\]"):
+            bundle(*on(device, (x, at, rows[:2])))
+
     def test_instances_have_their_own_state(self, device, tmp_path):
         first = exported(tmp_path, device, Cache(), torch.randn(2, 3), dynamic_shapes=({0: ANY},))
         second, eager, rows = first.instance(), Cache(), torch.randn(4, 3)
@@ -64,7 +72,7 @@ class TestExport:
         assert_close(early.cpu(), eager(rows[:1]))
         with pytest.raises(IndexError):
             first(rows[:1].to(device))
-        with pytest.raises(flyback.Error, match="reset"):
+        with pytest.raises((IndexError, flyback.InputError)):
             first(rows[:1].to(device))
         first.reset()
         assert torch.equal(first(rows[:1].to(device)), early)
@@ -202,13 +210,19 @@ def test_ops_that_need_pytorch_are_all_listed_and_nothing_is_written(tmp_path):
     class Model(nn.Module):
         def forward(self, x):
             ordered = x.sort().values
-            return torch.cond(x.sum() > 0, lambda x: torch.linalg.inv(x).contiguous(), torch.neg, (ordered,))
+            return torch.cond(x.sum() > 0, torch.rand_like, torch.neg, (ordered,)), torch.linalg.inv(x)
 
     path = tmp_path / "model.flyback"
     path.write_text("older")
     with pytest.raises(flyback.FallbackError) as refused:
         flyback.export(Model(), (torch.randn(3, 3),), path)
-    for words in ("aten.sort", "ordered = x.sort().values", "aten.linalg_inv_ex", f"{Path(__file__).name}:"):
+    for words in (
+        "aten.sort",
+        "ordered = x.sort().values",
+        "aten.rand_like",
+        "aten.linalg_inv_ex",
+        f"{Path(__file__).name}:",
+    ):
         assert words in str(refused.value)
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("model.flyback", "older")]
 

@@ -48,17 +48,27 @@ def make_functional(program: torch.export.ExportedProgram) -> Functional:
     def examples() -> list[Any]:
         return [_contiguous_like(node.meta["val"]) for node in passed_nodes] + [weight.fake() for weight in weights]
 
+    table = decompositions() | dict.fromkeys([aten.index_copy.default, aten.index_add.default], _tie_lengths)
     mode = _torch.fake_mode_of([node.meta.get("val") for node in source.graph.nodes])
     guards_before = len(_torch.guards_of(mode))
     with mode, torch.no_grad(), upsampling_kept_whole():
         # Functionalising takes as long as tracing does, and most models have no need of it.
-        gm = _torch.trace(run, examples(), decompositions()) if _only_reads(source) else None
+        gm = _torch.trace(run, examples(), table) if _only_reads(source) else None
         if gm is None or not _only_reads(gm):
-            gm = _torch.trace(_torch.functionalised(run), examples(), decompositions())
+            gm = _torch.trace(_torch.functionalised(run), examples(), table)
         _finish(gm, weights)
     for weight, node in zip(weights, gm.graph.find_nodes(op="placeholder")[len(passed_nodes) :], strict=True):
         store_filters_channels_last(weight, node)
     return Functional(gm, inputs, outputs, weights, _torch.guards_of(mode)[guards_before:])
+
+
+def _tie_lengths(x: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor, **options: Any) -> Any:
+    """Decomposes nothing, but makes a guard of what eager checks and tracing does not."""
+    if x.dim() == source.dim() > 0:
+        for size, wanted, at in zip(source.shape, x.shape, range(x.dim()), strict=True):
+            is_right = size == (index.numel() if at == dim % x.dim() else wanted)
+            _torch.check(is_right, lambda: "the source's shape does not match the index and the destination")
+    return NotImplemented
 
 
 def _only_reads(gm: GraphModule) -> bool:
@@ -165,20 +175,7 @@ def _finish(gm: GraphModule, weights: Sequence[Weight]) -> None:
     output.args = (results[:count],)
     for module in gm.modules():
         if isinstance(module, GraphModule):
-            _separate_loop_results(module)
             module.graph.eliminate_dead_code()
-
-
-def _separate_loop_results(gm: GraphModule) -> None:
-    """A loop that never runs gives back its operands, and those may be inputs."""
-    for node in gm.graph.find_nodes(op="call_function", target=torch.ops.higher_order.while_loop):
-        condition, body, carried, *others = node.args
-        with gm.graph.inserting_before(node):
-            copies = [
-                _contiguous_clone(value) if isinstance(getattr(value, "meta", {}).get("val"), torch.Tensor) else value
-                for value in _torch.pytree.tree_leaves(carried)
-            ]
-        node.args = (condition, body, tuple(copies), *others)
 
 
 def _contiguous_clone(node: Node) -> Node:

@@ -3,8 +3,8 @@
 import ast
 import functools
 import operator
+import re
 from collections.abc import Iterator, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import sympy  # type: ignore[import-untyped]
@@ -118,10 +118,12 @@ def recorded_guards(program: torch.export.ExportedProgram, inputs: Sequence[Any]
             return _torch.current_expression(value)
         if not isinstance(value, torch.Tensor):
             return value
-        sizes, strides = ([stand_in(n) for n in part] for part in (value.shape, value.stride()))
-        return SimpleNamespace(size=lambda: sizes, stride=lambda: strides, storage_offset=lambda: 0)
+        return [stand_in(size) for size in value.shape]
 
-    codes = _torch.guards_code(program)
+    # How the examples lay in memory is of no account, since a bundle's inputs are traced again as contiguous.
+    codes = [
+        code for code in _torch.guards_code(program) if not re.search(r"\._base\b|\.(stride|storage_offset)\(", code)
+    ]
     if not codes:
         return []
     leaves = [stand_in(value) for value in inputs]
@@ -150,8 +152,8 @@ def _evaluate(tree: ast.expr, sources: dict[str, Any]) -> Any:
             return value
         case ast.Subscript(value=sizes, slice=index):
             return of(sizes)[of(index)]
-        case ast.Call(func=ast.Attribute(value=tensor, attr="size" | "stride" | "storage_offset" as method), args=[]):
-            return getattr(of(tensor), method)()
+        case ast.Call(func=ast.Attribute(value=tensor, attr="size"), args=[]):
+            return of(tensor)
         case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=arguments):
             return _FUNCTIONS[name](*map(of, arguments))
         case ast.UnaryOp(op=ast.USub(), operand=operand):
