@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flyback
 from flyback._whole_attention import keep_attention_whole
@@ -59,7 +60,8 @@ class TestAttention:
         *tensors, bias = randn(device, torch.float32, (2, 3, 5, 8), (2, 3, 7, 8), (2, 3, 7, 8), (5, 7))
         allowed = torch.rand(2, 1, 5, 7, device=device) < 0.6
         allowed[0, 0, 1], bias[2], bias[3] = False, -math.inf, torch.finfo().min
-        assert_compiles(fn, *tensors, allowed, bias)
+        with sdpa_kernel(SDPBackend.MATH):  # eager's fused kernel on a GPU fails on a mask that broadcasts over keys
+            assert_compiles(fn, *tensors, allowed, bias)
 
     @dtypes(torch.float64, torch.bfloat16)
     def test_leading_dims_broadcast_and_heads_group(self, device, dtype):

@@ -90,9 +90,12 @@ class TestExportedWithNoGpu:
 instantiate_device_type_tests(TestExportedWithNoGpu, globals(), only_for="cuda")
 
 
-def test_a_small_llama_for_both_devices_from_a_decomposed_program(tmp_path):
+def test_a_small_llama_for_both_devices_from_a_saved_program(tmp_path):
+    """The examples are slices, so the program has guards and symbols for their strides."""
     model = random_model("llama", "cpu")
     example, *calls = calls_for("llama", model)
-    program, constants = program_for("llama", model, {key: value.clone() for key, value in example.items()})
-    flyback.export(program.run_decompositions({}), tmp_path / "model.flyback", target=[target_of("cpu"), "sm_90"])
-    assert_runs_as_eager(tmp_path / "model.flyback", model, calls, constants, "cpu")
+    program, constants = program_for("llama", model, example)
+    torch.export.save(program, tmp_path / "model.pt2")
+    path = tmp_path / "model.flyback"
+    flyback.export(torch.export.load(tmp_path / "model.pt2"), path, target=[target_of("cpu"), "sm_90"])
+    assert_runs_as_eager(path, model, calls, constants, "cpu")

@@ -1,5 +1,7 @@
 """Bundles that earlier releases wrote must run for good. Never change or remove one; add one for each new format.
 
+The one from torch 2.11 has only sm_80 for a GPU, so a newer chip runs its PTX.
+
 To add one: python tests/python/test_kept_bundles.py
 """
 
@@ -53,6 +55,6 @@ if __name__ == "__main__":
     torch.backends.cudnn.allow_tf32 = False
     path = FOLDER / f"format-1-torch-{torch.__version__.partition('+')[0]}.flyback"
     shapes = ({0: torch.export.Dim("rows", max=64)}, None)
-    flyback.export(Kept(), arguments(3, 1), path, dynamic_shapes=shapes, target=["cpu", "sm_80"])
+    flyback.export(Kept(), arguments(3, 1), path, dynamic_shapes=shapes, target=["cpu", "sm_80", "sm_90"])
 else:
     instantiate_device_type_tests(TestKeptBundles, globals())

@@ -140,8 +140,9 @@ def _split_inputs(
 
 
 def _refuse_changed_strides(gm: GraphModule, inputs: Sequence[Any]) -> None:
-    is_strided = any(isinstance(value, torch.Tensor) and not _torch.is_known_contiguous(value) for value in inputs)
-    if is_strided and any("as_strided" in str(node.target) for node in gm.graph.nodes):
+    tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
+    reads_strides = any("as_strided" in str(node.target) for node in gm.graph.nodes)
+    if reads_strides and not all(map(_torch.is_known_contiguous, tensors)):
         raise InputError("the model uses as_strided, so its example inputs must be contiguous, as a bundle's are")
 
 

@@ -63,6 +63,7 @@ std::string cure_for(const CudaDriver& driver, CudaDriver::Result result) {
     case CudaDriver::kNoDevice: return " Check nvidia-smi and CUDA_VISIBLE_DEVICES.";
     case CudaDriver::kInvalidImage:
     case CudaDriver::kNoBinaryForGpu:
+    case CudaDriver::kUnsupportedPtx:
       return concat(" The code was built for another GPU, or by an NVRTC too new for this driver (CUDA ",
                     driver.version(), "): compile for this GPU, or update the driver.");
     case CudaDriver::kAssert:

@@ -21,6 +21,7 @@ struct CudaDriver {
   static constexpr Result kNoDevice = 100;
   static constexpr Result kInvalidImage = 200;
   static constexpr Result kNoBinaryForGpu = 209;
+  static constexpr Result kUnsupportedPtx = 222;
   static constexpr Result kAssert = 710;
   static constexpr Result kLaunchFailed = 719;
   static constexpr Result kSystemDriverMismatch = 803;
