@@ -19,14 +19,12 @@ endif()
 
 # It holds its own copy of the runtime, since no fixed path leads from an environment's bin folder to its packages.
 file(GLOB run_sources CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/src/run/*.cpp")
-if(run_sources)
 add_executable(flyback-run ${run_sources})
 target_include_directories(flyback-run PRIVATE "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(flyback-run PRIVATE flyback_standalone nlohmann_json)
 target_link_options(flyback-run PRIVATE "LINKER:--gc-sections")
 set_target_properties(flyback-run PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/../lib")
 flyback_use_precompiled_header(flyback-run flyback_pch)
-endif()
 
 set(root ".")
 if(FLYBACK_PYTHON)
@@ -50,10 +48,8 @@ install(FILES "${generated}/flybackConfigVersion.cmake" DESTINATION "${lib}/cmak
 install(DIRECTORY "${PROJECT_SOURCE_DIR}/include/flyback" DESTINATION "${include}")
 # DLPack is under the Apache License 2.0, as flyback is.
 install(FILES "${dlpack_INCLUDE_DIR}/dlpack/dlpack.h" "${PROJECT_SOURCE_DIR}/LICENSE" DESTINATION "${include}/dlpack")
-if(run_sources)
 install(TARGETS flyback-run RUNTIME DESTINATION "${root}/bin")
 if(SKBUILD_SCRIPTS_DIR)
   install(TARGETS flyback-run RUNTIME DESTINATION "${SKBUILD_SCRIPTS_DIR}")
-endif()
 endif()
 unset(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME)

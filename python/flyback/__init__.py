@@ -1,13 +1,29 @@
 """A C++ tensor compiler and runtime for PyTorch: ``torch.compile(model, backend="flyback")``."""
 
-from flyback import _core, _nvidia_wheels
+import sys as _sys
+
+from flyback import _core
 from flyback._core import Error, FallbackError, InputError, InternalError, ToolchainError
 from flyback._explain import explain
+from flyback._export import export
+from flyback._load import load
 
-__all__ = ["Error", "FallbackError", "InputError", "InternalError", "ToolchainError", "__version__", "explain", "stats"]
+__all__ = [
+    "Error",
+    "FallbackError",
+    "InputError",
+    "InternalError",
+    "ToolchainError",
+    "__version__",
+    "explain",
+    "export",
+    "load",
+    "stats",
+]
 __version__ = "0.1.0"
 
-_core.set_library_folders(_nvidia_wheels.library_folders())
+# The empty entry is the working folder, which is no place to trust.
+_core.add_package_folders([entry for entry in _sys.path if entry and isinstance(entry, str)])
 
 
 def stats() -> dict[str, int]:

@@ -8,6 +8,7 @@
 #include "bindings/bundle_writer.h"
 #include "bindings/compiled_graph.h"
 #include "bindings/graph_builder.h"
+#include "bindings/loaded_model.h"
 #include "bindings/runner.h"
 #include "compile.h"
 #include "runtime/counters.h"
@@ -108,6 +109,7 @@ void bind_module(nb::module_& module) {
   bind_runner(module);
   bind_compiled_graph(module);
   bind_bundle_writer(module);
+  bind_loaded_model(module);
   bind_cache(module);
   module.def("stats", stats);
   module.def("check_target", [](const std::string& name) { parse_target(name); });

@@ -10,8 +10,18 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 ROOT = Path(__file__).resolve().parents[2]
+EXPORT_A_PRODUCT = """
+import flyback, torch
+from safetensors.torch import save_file
+model, x = torch.nn.Linear(32, 48), torch.randn(16, 32)
+flyback.export(model, (x,), "linear.flyback")
+save_file({"input": x}, "in.safetensors")
+save_file({"output0": model(x).detach()}, "expected.safetensors")
+"""
 
 
 def run(*command, cwd):
@@ -33,7 +43,7 @@ def wheel(tmp_path_factory):
 def check_install(requirement, folder):
     venv.create(folder / "venv", with_pip=True)
     python = folder / "venv/bin/python"
-    run(python, "-m", "pip", "install", "--no-deps", requirement, cwd=folder)
+    run(python, "-m", "pip", "install", "--no-deps", requirement, "onednn-cpu-gomp", cwd=folder)
     # Borrow PyTorch from this environment, which saves a download of several gigabytes.
     (site_packages,) = folder.glob("venv/lib/python*/site-packages")
     (site_packages / "borrowed.pth").write_text(sysconfig.get_path("platlib") + "\n")
@@ -47,12 +57,32 @@ def check_install(requirement, folder):
     assert "eager" in run(python, "examples/generate.py", cwd=folder).lower()
     assert any((folder / "cache/entries").iterdir()), "the example built no kernel"
 
+    # The program on PATH is the native one, and finds oneDNN with no variable set.
+    program = folder / "venv/bin/flyback-run"
+    assert program.read_bytes().startswith(b"\x7fELF")
+    run(python, "-c", EXPORT_A_PRODUCT, cwd=folder)
+    run(
+        "env", "-i", program, "linear.flyback", "--inputs", "in.safetensors", "--outputs", "out.safetensors", cwd=folder
+    )
+    torch.testing.assert_close(load_file(folder / "out.safetensors"), load_file(folder / "expected.safetensors"))
+    package = run(folder / "venv/bin/flyback", "--cmake-dir", cwd=folder).strip()
+    assert Path(package, "flybackConfig.cmake").is_file()
+
 
 def test_wheel_holds_only_the_package(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
     assert all(name.startswith(("flyback/", "flyback-")) for name in names)
-    assert sum(name.endswith(".so") for name in names) == 1
+    assert sum(name.startswith("flyback/_core.") and name.endswith(".so") for name in names) == 1
+    assert {
+        "flyback/bin/flyback-run",
+        "flyback/include/dlpack/LICENSE",
+        "flyback/include/dlpack/dlpack.h",
+        "flyback/include/flyback/flyback.h",
+        "flyback/include/flyback/flyback.hpp",
+        "flyback/lib/cmake/flyback/flybackConfig.cmake",
+        "flyback/lib/libflyback_runtime.so.1",
+    } <= set(names)
     assert ("-cp312-abi3-" in wheel.name) == (sys.version_info >= (3, 12))
 
 
