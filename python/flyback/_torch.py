@@ -229,7 +229,7 @@ def run_traced(gm: GraphModule, inputs: Sequence[Any]) -> Any:
 
 def functionalised(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn` with no op that writes to a tensor."""
-    return cast(Callable[..., Any], dispatch_functionalize(fn, FunctionalTensorMode(_allow_token_discovery=True)))
+    return dispatch_functionalize(fn, FunctionalTensorMode(_allow_token_discovery=True))
 
 
 def trace(fn: Callable[..., Any], inputs: Sequence[Any], decompositions: dict[Any, Any]) -> GraphModule:
@@ -303,7 +303,7 @@ def traced_expression(value: torch.SymInt) -> sympy.Expr:
     return value.node._expr
 
 
-def current_expression(value: torch.SymInt) -> sympy.Expr:
+def current_expression(value: torch.SymInt | torch.SymBool) -> sympy.Expr:
     """With the equalities that tracing has found since the value was made, renamed symbols among them."""
     return value.node.expr
 

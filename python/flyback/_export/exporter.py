@@ -13,6 +13,7 @@ from flyback import _torch
 from flyback._core import BundleWriter, FallbackError, InputError
 from flyback._export.functional import make_functional
 from flyback._export.importer import BundleImporter
+from flyback._export.programs import refuse_merged_inputs
 from flyback._export.real_scalars import reals_as_tensors
 from flyback._export.signature import is_passed, signature_of
 from flyback._export.size_limits import Range, ranges_of, recorded_guards
@@ -34,9 +35,11 @@ class Exporter:
         self._calls: list[list[Call]] = []  # by graph and node
         self._ranges: dict[sympy.Expr, Range] = {}
 
-    def write(self, program: torch.export.ExportedProgram, path: Path) -> None:
+    def write(self, program: torch.export.ExportedProgram, path: Path, parameters: Sequence[str] = ()) -> None:
+        """`parameters` are those that `forward` takes by position, which a program does not record."""
+        refuse_merged_inputs(program)
         functional = make_functional(program)
-        signature = signature_of(program, functional.inputs, functional.outputs)
+        signature = signature_of(program, functional.inputs, functional.outputs, parameters)
         inputs = [value for value in functional.inputs if is_passed(value)]
         outputs = [value for value in functional.outputs if is_passed(value)]
         for name, value in zip([*signature.inputs, *signature.outputs], [*inputs, *outputs], strict=True):
@@ -55,7 +58,9 @@ class Exporter:
         refused = self._writer.write(path, producer, signature.inputs, signature.outputs, signature.json)
         if refused:
             lines = dict.fromkeys(_describe(self._calls[graph][node], reason) for graph, node, reason in refused)
-            raise FallbackError("\n".join(["a bundle cannot hold these ops, which need PyTorch:", *lines]))
+            has_dropout = any("dropout" in line or "bernoulli" in line for line in lines)
+            advice = ["If dropout is not wanted, call model.eval() before exporting."] if has_dropout else []
+            raise FallbackError("\n".join(["a bundle cannot hold these ops, which need PyTorch:", *lines, *advice]))
 
     def _add_graph(
         self,
@@ -67,7 +72,7 @@ class Exporter:
         reals_as_tensors(gm)
         examples = [node.meta.get("val") for node in gm.graph.find_nodes(op="placeholder")]
         imported = BundleImporter(self._add_graph, self._ranges, guards, input_names).run(gm, examples)
-        constants = []
+        constants: list[Weight] = []
         for value in imported.constants:
             if not isinstance(value, torch.Tensor):
                 raise InputError(f"a branch or a loop gives {value!r}; a bundle's may give only tensors and integers")
