@@ -27,6 +27,7 @@ def export(
     import torch
 
     from flyback._export.exporter import Exporter
+    from flyback._export.programs import parameters_of, program_of
 
     is_program = isinstance(model, torch.export.ExportedProgram)
     if is_program and path is None and isinstance(args, (str, os.PathLike)):
@@ -43,7 +44,7 @@ def export(
         raise InputError(f"export's args must be a tuple of example inputs, not a {type(args).__name__}")
 
     exporter = Exporter(target)
-    if not is_program:
-        with torch.no_grad():
-            model = torch.export.export(model, args, dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
-    exporter.write(model, Path(path))
+    if is_program:
+        exporter.write(model, Path(path))
+    else:
+        exporter.write(program_of(model, args, dict(kwargs or {}), dynamic_shapes), Path(path), parameters_of(model))

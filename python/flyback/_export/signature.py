@@ -1,6 +1,7 @@
 """Names a program's inputs and outputs, and describes their nesting as plain data. `_load.py` reads the result."""
 
 import dataclasses
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -30,14 +31,19 @@ def argument_names(program: torch.export.ExportedProgram) -> tuple[list[str], in
     return [*names, *kwargs.context], args.num_children
 
 
-def signature_of(program: torch.export.ExportedProgram, inputs: Sequence[Any], outputs: Sequence[Any]) -> Signature:
-    """`inputs` and `outputs` are the traced leaves of the arguments and of the result."""
+def signature_of(
+    program: torch.export.ExportedProgram, inputs: Sequence[Any], outputs: Sequence[Any], parameters: Sequence[str]
+) -> Signature:
+    """`inputs` and `outputs` are the traced leaves. `parameters` are those that `forward` takes by position."""
     names, positional = argument_names(program)
     specs = [child for group in _children(program.call_spec.in_spec) for child in _children(group)]
     of_inputs, of_outputs = _Describer(inputs), _Describer(outputs)
-    arguments = [[name, of_inputs.tree(spec, name)] for name, spec in zip(names, specs, strict=True)]
+    trees = {name: of_inputs.tree(spec, name) for name, spec in zip(names, specs, strict=True)}
+    # A keyword argument may come by position too, as far as the first parameter that was left out.
+    in_order = [*names[:positional], *itertools.takewhile(trees.__contains__, parameters[positional:])]
+    arguments = [[name, trees[name]] for name in dict.fromkeys([*in_order, *names])]
     result = of_outputs.tree(program.call_spec.out_spec, "")
-    described = {"arguments": arguments, "positional": positional, "in_order": positional, "result": result}
+    described = {"arguments": arguments, "positional": positional, "in_order": len(in_order), "result": result}
     return Signature(of_inputs.names, of_outputs.names, json.dumps(described))
 
 
