@@ -1,5 +1,6 @@
 """Attention as one op for the compiler to lower. A bundle has no PyTorch to hand it to."""
 
+import functools
 import operator
 from typing import Any
 
@@ -31,12 +32,25 @@ def _attention(
     )
 
 
+def _autocast(device: str, *args: Any) -> Any:
+    """Narrows the operands as autocast does those of PyTorch's attention."""
+
+    def narrowed(value: Any) -> Any:
+        is_eligible = isinstance(value, torch.Tensor) and value.is_floating_point() and value.dtype != torch.float64
+        return value.to(torch.get_autocast_dtype(device)) if is_eligible else value
+
+    with torch.autocast(device, enabled=False):
+        return torch.ops.flyback.attention.default(*map(narrowed, args))
+
+
 _library = torch.library.Library("flyback", "FRAGMENT")
 _library.define(
     "attention(Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale, bool enable_gqa)"
     " -> Tensor"
 )
 _library.impl("attention", _attention, "CompositeExplicitAutograd")
+_library.impl("attention", functools.partial(_autocast, "cpu"), "AutocastCPU")
+_library.impl("attention", functools.partial(_autocast, "cuda"), "AutocastCUDA")
 torch.library.register_fake("flyback::attention", _attention, lib=_library)
 
 
