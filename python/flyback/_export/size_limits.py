@@ -17,6 +17,11 @@ from flyback._export.signature import argument_names
 
 Range = tuple[int | None, int | None]
 
+aten = torch.ops.aten
+
+# Their libraries take no empty operand.
+_NEVER_EMPTY = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default, aten.convolution.default}
+
 _ARITHMETIC = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -42,21 +47,30 @@ def symbolic_sizes(values: Any) -> Iterator[torch.SymInt]:
 
 
 def ranges_of(program: torch.export.ExportedProgram, gm: GraphModule, inputs: Sequence[Any]) -> dict[sympy.Expr, Range]:
-    """Of the inputs' symbolic sizes. PyTorch traces as if each were at least 2, and then lets it be 1 too."""
+    """Of the inputs' symbolic sizes. PyTorch traces as if each were at least 2, and then lets it be 1 too.
+
+    It assumes no such thing of an integer argument, which keeps its range, and may be 0 if no tensor is then empty.
+    """
     sizes = {_torch.current_expression(size): size for size in symbolic_sizes(inputs)}
     symbols = {symbol for expression in sizes for symbol in expression.free_symbols}
     if not symbols:
         return {}
     shape_env = _torch.shape_env_of(next(iter(sizes.values())))
-    need_two = _symbols_that_cannot_be_1(gm, shape_env)
+    need_two = _symbols_that_cannot_be(1, symbols, gm, shape_env)
+    extents = symbolic_sizes([value for value in inputs if isinstance(value, torch.Tensor)])
+    integers = symbols - {symbol for size in extents for symbol in _torch.current_expression(size).free_symbols}
+    need_one = _symbols_that_cannot_be(0, integers, gm, shape_env) if integers else set()
     ranges = {}
     for symbol in symbols:
         low, high = _torch.symbol_range(shape_env, symbol)
         declared = program.range_constraints.get(symbol)
         if declared is not None:
+            low = 0 if symbol in integers else low  # a loaded program takes an integer for a size
             low = max(low or 0, int(declared.lower)) if declared.lower.is_Integer else low
             high = min(high or 2**62, int(declared.upper)) if declared.upper.is_Integer else high
-        ranges[symbol] = (low if low is None or low > 2 else 2 if symbol in need_two else 1, high)
+        least = 2 if symbol in need_two else 0 if symbol in integers - need_one else 1
+        is_exact = low is not None and (low > 2 or symbol in integers)
+        ranges[symbol] = (None if low is None else max(low, least) if is_exact else least, high)
     for derived in sizes.keys() - symbols:  # as 2 * n + 1
         (symbol, *others) = derived.free_symbols or [None]
         if symbol is not None and not others and derived.diff(symbol).is_Integer and derived.diff(symbol) > 0:
@@ -65,7 +79,7 @@ def ranges_of(program: torch.export.ExportedProgram, gm: GraphModule, inputs: Se
     return ranges
 
 
-def _symbols_that_cannot_be_1(gm: GraphModule, shape_env: Any) -> set[sympy.Symbol]:
+def _symbols_that_cannot_be(value: int, among: set[sympy.Symbol], gm: GraphModule, shape_env: Any) -> set[sympy.Symbol]:
     """Those at which some op would not give its traced shape, as `x[:2]` would not."""
     found: set[sympy.Symbol] = set()
     seen = set()
@@ -79,14 +93,15 @@ def _symbols_that_cannot_be_1(gm: GraphModule, shape_env: Any) -> set[sympy.Symb
                 seen.add(key)
                 symbols = {s for size in symbolic_sizes(traced) for s in _torch.current_expression(size).free_symbols}
                 if all(_torch.traced_value(shape_env, symbol) is not None for symbol in symbols):
-                    found |= {symbol for symbol in symbols - found if not _holds_at_1(node, traced, symbol, shape_env)}
+                    untried = (symbols & among) - found
+                    found |= {symbol for symbol in untried if not _holds_at(value, symbol, node, traced, shape_env)}
     return found
 
 
-def _holds_at_1(node: Node, traced: Any, symbol: sympy.Symbol, shape_env: Any) -> bool:
+def _holds_at(number: int, symbol: sympy.Symbol, node: Node, traced: Any, shape_env: Any) -> bool:
     @functools.cache
     def value_of(expression: sympy.Expr) -> int | None:
-        return _torch.traced_value(shape_env, expression.xreplace({symbol: sympy.Integer(1)}))
+        return _torch.traced_value(shape_env, expression.xreplace({symbol: sympy.Integer(number)}))
 
     def concrete(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -99,14 +114,16 @@ def _holds_at_1(node: Node, traced: Any, symbol: sympy.Symbol, shape_env: Any) -
         tensors = [value for value in _torch.pytree.tree_leaves(values) if isinstance(value, torch.Tensor)]
         return [[concrete(size) for size in tensor.shape] for tensor in tensors]
 
-    expected = shapes(node.meta.get("val"))
-    if not expected or any(None in shape for shape in expected):
-        return True
     assert callable(node.target)
     try:
+        expected = shapes(node.meta.get("val"))
+        if not expected or any(None in shape for shape in expected):
+            return True
+        if (number == 0 or node.target in _NEVER_EMPTY) and any(0 in shape for shape in [*shapes(traced), *expected]):
+            return False
         args, kwargs = _torch.pytree.tree_map(concrete, traced)
         return shapes(node.target(*args, **kwargs))[:1] == expected[:1]  # the others differ from device to device
-    except (RuntimeError, IndexError, ValueError, AssertionError):
+    except (RuntimeError, IndexError, ValueError, AssertionError, ZeroDivisionError):
         return False
 
 
