@@ -73,7 +73,7 @@ class Conversation {
     inputs.at(positions_input_) = {positions.data(), kCpu, 1, {kDLInt, 64, 1}, &shape[1], nullptr, 0};
     const flyback::Tensor logits = device_.device_type == kDLCPU ? run(inputs) : run_on_gpu(inputs);
 
-    const std::int64_t choices = logits.shape().back();
+    const std::int64_t choices = logits.view().shape[logits.view().ndim - 1];
     const float* last = logits.data<float>() + (shape[1] - 1) * choices;
     return std::max_element(last, last + choices) - last;
   }
