@@ -1,5 +1,6 @@
 """Turns a torch.export program into the kind of graph that the compiler takes: functional ATen ops, then updates."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -36,13 +37,22 @@ def make_functional(program: torch.export.ExportedProgram) -> Functional:
     user_nodes, named_weights = _split_inputs(program, placeholders)
     inputs = [node.meta.get("val") for node in user_nodes]
     passed_nodes = [node for node in user_nodes if is_passed(node.meta.get("val"))]
-    weights, weight_of = arrange_weights(named_weights)
-    _refuse_changed_strides(source, [node.meta["val"] for node in passed_nodes])
+    reads_strides = _reads_strides(source)
+    weights, weight_of = arrange_weights(named_weights, keep_layouts=reads_strides)
+    tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
+    if reads_strides and not all(map(_torch.is_known_contiguous, tensors)):
+        raise InputError("the model uses as_strided, so its example inputs must be contiguous, as a bundle's are")
 
     def run(*values: Any) -> list[Any]:
         given = dict(zip(passed_nodes, values, strict=False))
         given |= {node: values[len(passed_nodes) + index] for node, index in weight_of.items()}
-        results = _torch.run_traced(source, [given.get(node, node.meta.get("val")) for node in placeholders])
+        try:
+            results = _torch.run_traced(source, [given.get(node, node.meta.get("val")) for node in placeholders])
+        except (RuntimeError, ValueError) as error:
+            if str(error).startswith(("Cannot view a tensor", "view size is not compatible")):
+                message = "the model writes through a view that needs other strides; export it with contiguous examples"
+                raise InputError(message) from error
+            raise
         return [*(result for result, traced in zip(results, outputs, strict=True) if is_passed(traced)), *values]
 
     def examples() -> list[Any]:
@@ -56,6 +66,7 @@ def make_functional(program: torch.export.ExportedProgram) -> Functional:
         gm = _torch.trace(run, examples(), table) if _only_reads(source) else None
         if gm is None or not _only_reads(gm):
             gm = _torch.trace(_torch.functionalised(run), examples(), table)
+            _remove_tokens(gm.graph, len(passed_nodes) + len(weights))
         _finish(gm, weights)
     for weight, node in zip(weights, gm.graph.find_nodes(op="placeholder")[len(passed_nodes) :], strict=True):
         store_filters_channels_last(weight, node)
@@ -81,14 +92,28 @@ def _only_reads(gm: GraphModule) -> bool:
 
 
 def _copy_of(gm: GraphModule) -> GraphModule:
-    """With attention kept whole, and no view that depends on the strides of the first trace."""
+    """With attention kept whole. A view may become a copy, if nothing later writes to its memory."""
     graph = torch.fx.Graph()
     graph.output(graph.graph_copy(gm.graph, {}))
     keep_attention_whole(graph)
-    for node in graph.find_nodes(op="call_function", target=aten.view.default):
-        node.target = aten.reshape.default
+    written_later = set()
+    for node in reversed(graph.nodes):
+        if node.target is aten.view.default and _base_of(node) not in written_later:
+            node.target = aten.reshape.default
+        elif isinstance(node.target, _torch.OpOverload) and schema_of(node.target).mutates:
+            written_later.add(_base_of(node))
     named = {node.target: _torch.attribute_of(node) for node in gm.graph.find_nodes(op="get_attr")}
     return GraphModule({name: _copy_of(it) if isinstance(it, GraphModule) else it for name, it in named.items()}, graph)
+
+
+def _base_of(node: Node) -> Node:
+    """What `node` may share its memory with, beneath all views and writes in place."""
+    while node.args and isinstance(node.args[0], Node):
+        schema = schema_of(node.target) if isinstance(node.target, _torch.OpOverload) else None
+        if not (node.target is operator.getitem or (schema is not None and (schema.is_view or schema.mutates))):
+            break
+        node = node.args[0]
+    return node
 
 
 def _user_outputs(program: torch.export.ExportedProgram, gm: GraphModule, placeholders: Sequence[Node]) -> list[Any]:
@@ -139,17 +164,34 @@ def _split_inputs(
     return users, weights
 
 
-def _refuse_changed_strides(gm: GraphModule, inputs: Sequence[Any]) -> None:
-    tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
-    reads_strides = any("as_strided" in str(node.target) for node in gm.graph.nodes)
-    if reads_strides and not all(map(_torch.is_known_contiguous, tensors)):
-        raise InputError("the model uses as_strided, so its example inputs must be contiguous, as a bundle's are")
+def _reads_strides(gm: GraphModule) -> bool:
+    graphs = [module.graph for module in gm.modules() if isinstance(module, GraphModule)]
+    return any("as_strided" in str(node.target) for graph in graphs for node in graph.nodes)
 
 
 def _contiguous_like(traced: Any) -> Any:
     if not isinstance(traced, torch.Tensor):
         return traced
     return torch.empty(traced.shape, dtype=traced.dtype, device=traced.device)
+
+
+def _remove_tokens(graph: torch.fx.Graph, input_count: int) -> None:
+    """Functionalising chains the ops that have side effects by tokens, which it adds as inputs."""
+    for node in reversed(graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects)):
+        _, op, *args = node.args
+        traced = node.meta["val"][1:]
+        node.target, node.args = op, tuple(args)
+        node.meta["val"] = traced[0] if len(traced) == 1 else traced
+        for user in list(node.users):
+            if not user.users:
+                graph.erase_node(user)
+            elif len(traced) == 1:
+                user.replace_all_uses_with(node)
+                graph.erase_node(user)
+            else:
+                user.update_arg(1, user.args[1] - 1)
+    for token in graph.find_nodes(op="placeholder")[input_count:]:
+        graph.erase_node(token)
 
 
 def _finish(gm: GraphModule, weights: Sequence[Weight]) -> None:

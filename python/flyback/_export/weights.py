@@ -29,8 +29,10 @@ class Weight:
         return memory.as_strided(value.shape, value.stride(), value.storage_offset())
 
 
-def arrange_weights(named: Mapping[Node, tuple[str, torch.Tensor]]) -> tuple[list[Weight], dict[Node, int]]:
-    """The distinct weights, and which of them each placeholder is."""
+def arrange_weights(
+    named: Mapping[Node, tuple[str, torch.Tensor]], keep_layouts: bool
+) -> tuple[list[Weight], dict[Node, int]]:
+    """The distinct weights, and which of them each placeholder is. Unless `keep_layouts`, a slice is copied out."""
     weights: list[Weight] = []
     numbers: dict[tuple[object, ...], int] = {}
     number_of = {}
@@ -47,7 +49,7 @@ def arrange_weights(named: Mapping[Node, tuple[str, torch.Tensor]]) -> tuple[lis
     for group in sharers.values():
         for weight in group:
             weight.is_shared = _overlap(group, weight)
-    for weight in weights:
+    for weight in () if keep_layouts else weights:
         if not weight.is_shared and weight.value.untyped_storage().nbytes() != weight.value.nbytes:
             weight.value = weight.value.clone()
     return weights, number_of
