@@ -191,6 +191,62 @@ def test_arguments_and_results_keep_their_names_and_nesting(tmp_path):
     assert got["rest"][1][0].data_ptr() != x.data_ptr()
 
 
+def test_one_example_for_several_inputs(tmp_path):
+    class Model(nn.Module):
+        def forward(self, x, y, z, skipped=None, last=None):
+            return x - 2 * y + z * last
+
+    x, path = torch.randn(3), tmp_path / "m.flyback"
+    kwargs = {"last": x, "z": x, "y": x}
+    flyback.export(Model(), (x,), path, kwargs, target=target_of("cpu"))
+    *args, last = torch.randn(4, 3)
+    assert_close(flyback.load(path)(*args, last=last), Model()(*args, last=last))
+    with pytest.raises(flyback.InputError, match="at most 3"):
+        flyback.load(path)(*args, last)
+    with pytest.raises(flyback.InputError, match="were one tensor"):
+        flyback.export(torch.export.export(Model(), (x,), kwargs), path)
+
+
+def test_integer_arguments_keep_their_ranges(tmp_path):
+    model, x = Function(lambda _, x, start, n: x[start : start + 2] * (n if n > 1 else 7)), torch.randn(8)
+    bundle = exported(tmp_path, "cpu", model, x, 3, 4, dynamic_shapes=(None, ANY, ANY))
+    assert_matches(bundle, "cpu", model, x, 0, 2)
+    with pytest.raises(flyback.InputError, match="at least 2, but got 1"):
+        bundle(x, 0, 1)
+
+
+def test_ops_that_cannot_take_a_size_of_1(tmp_path):
+    model = Function(lambda model, x, y: (model.norm(x), y[1:].t() @ y[:-1]), norm=nn.BatchNorm1d(3))
+    args, path = (torch.randn(5, 3), torch.randn(6, 3)), tmp_path / "m.flyback"
+    flyback.export(model.train(), args, path, dynamic_shapes=(({0: ANY}, {0: ANY}),), target=target_of("cpu"))
+    assert_matches(flyback.load(path), "cpu", model, *reversed(args))
+
+
+def test_attention_under_autocast(tmp_path):
+    def run(_, x):
+        with torch.autocast("cpu", dtype=torch.bfloat16):
+            return F.scaled_dot_product_attention(x, x, x.bfloat16())
+
+    x = torch.randn(1, 2, 3, 8)
+    torch.testing.assert_close(exported(tmp_path, "cpu", Function(run), x)(x), run(None, x), atol=0.03, rtol=0.03)
+
+
+def test_a_write_through_a_view_is_never_lost(tmp_path):
+    def run(_, x):
+        y = x.t() * 2
+        y.view(-1)[0] = 7
+        return y
+
+    with pytest.raises(flyback.InputError, match="contiguous examples"):
+        exported(tmp_path, "cpu", Function(run), torch.randn(4, 3).t())
+
+
+def test_as_strided_sees_a_weight_as_it_lay(tmp_path):
+    model = Function(lambda model, x: x + model.odd.as_strided((4,), (2,)), odd=torch.randn(16)[1::2])
+    with pytest.raises(flyback.FallbackError, match="as_strided"):
+        exported(tmp_path, "cpu", model, torch.ones(4))
+
+
 def test_tied_weights_are_stored_once_and_unused_ones_not_at_all(tmp_path):
     table = torch.randn(512, 128)
     model = Function(
