@@ -249,7 +249,9 @@ Value scaled_and_masked(const Site& s, const Operands& x, Value scores) {
   }
   if (x.mask) {
     const Value mask = narrowed(read(s, *x.mask), 3, scores.size(3));
-    scores = mask.dtype() == DType::Bool ? where(mask, scores, -kInfinity) : scores + cast(mask, scores.dtype());
+    // Eager adds a bool mask too, so a NaN that it hides stays.
+    const bool is_bool = mask.dtype() == DType::Bool;
+    scores = scores + (is_bool ? where(mask, full(scores, 0, {}), -kInfinity) : cast(mask, scores.dtype()));
   }
   if (!s.flag(kIsCausal)) return scores;
   const std::vector<Expr> at = coordinates(scores.sizes());

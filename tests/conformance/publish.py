@@ -104,7 +104,7 @@ def page():
         ],
     )
     rows = []
-    for name in sorted(set().union(*entries), key=str.lower):
+    for name in sorted(set().union(*entries), key=lambda name: (name.lower(), name)):
         found = [of_device.get(name, [""]) for of_device in entries]
         ops = sorted({op.split(".")[1] for row in found for op in row[1:] if op.startswith("aten.")})
         rows.append([f"`{name}`", *(row[0] for row in found), ", ".join(f"`{op}`" for op in ops)])

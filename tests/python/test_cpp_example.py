@@ -32,7 +32,7 @@ def build(folder):
 
 @pytest.mark.pretrained
 def test_generates_as_eager_until_the_cache_is_full(tmp_path):
-    example = runpy.run_path(EXAMPLE / "export.py")
+    example = runpy.run_path(str(EXAMPLE / "export.py"))
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(example["MODEL"])
         model = transformers.AutoModelForCausalLM.from_pretrained(example["MODEL"])

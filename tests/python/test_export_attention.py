@@ -63,6 +63,14 @@ class TestAttention:
         with sdpa_kernel(SDPBackend.MATH):  # eager's fused kernel on a GPU fails on a mask that broadcasts over keys
             assert_compiles(fn, *tensors, allowed, bias)
 
+    def test_a_mask_does_not_hide_a_nan(self, device):
+        q, k, v = randn(device, torch.bfloat16, (1, 2, 3, 8), (1, 2, 5, 8), (1, 2, 5, 8))
+        k[0, 0, 4] = math.nan
+        mask = (torch.arange(5, device=device) < 4).repeat(3, 1)
+        with sdpa_kernel(SDPBackend.MATH):
+            assert attend(q, k, v, mask).isnan().any()
+            assert_compiles(attend, q, k, v, mask)
+
     @dtypes(torch.float64, torch.bfloat16)
     def test_leading_dims_broadcast_and_heads_group(self, device, dtype):
         def fn(q, k, v):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from bundles import on, target_of
+from bundles import assert_matches, exported, on, target_of
 from models import download, padded_batch, random_model, transformers
 from processes import run_python
 from safetensors.torch import load_file, save_file
@@ -88,6 +88,31 @@ class TestExportedWithNoGpu:
 
 
 instantiate_device_type_tests(TestExportedWithNoGpu, globals(), only_for="cuda")
+
+
+def test_a_dynamic_cache_passes_in_and_out_as_plain_data(tmp_path):
+    class Step(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = random_model("llama", "cpu")
+
+        def forward(self, ids, past):
+            cache = transformers.DynamicCache()
+            for layer, (keys, values) in enumerate(past):
+                cache.update(keys, values, layer)
+            logits = self.model(ids, past_key_values=cache).logits
+            return logits, [(layer.keys, layer.values) for layer in cache.layers]
+
+    def arguments(new, old):
+        return torch.randint(500, (1, new)), [
+            (torch.randn(1, 2, old, 16), torch.randn(1, 2, old, 16)) for _ in range(2)
+        ]
+
+    step, length = Step().eval(), {2: Dim.DYNAMIC}
+    shapes = ({1: Dim.DYNAMIC}, [(length, length)] * 2)
+    bundle = exported(tmp_path, "cpu", step, *arguments(3, 5), dynamic_shapes=shapes)
+    for sizes in [(1, 1), (1, 9), (4, 2)]:
+        assert_matches(bundle, "cpu", step, *arguments(*sizes))
 
 
 def test_a_small_llama_for_both_devices_from_a_saved_program(tmp_path):

@@ -65,7 +65,7 @@ class TestOnGpu:
         with torch.no_grad():
             while len(tokens) < 13:
                 tokens.append(model(torch.tensor([tokens])).logits[0, -1].argmax().item())
-        export_model = runpy.run_path(EXAMPLE / "export.py")["export_model"]
+        export_model = runpy.run_path(str(EXAMPLE / "export.py"))["export_model"]
         export_model(model, tmp_path / "distilgpt2.flyback", 12, [target_of(device)])
         (tmp_path / "vocabulary.txt").write_text("".join(f"{ord('a') + token:x}\n" for token in range(26)))
         program = build(tmp_path / "build")

@@ -175,7 +175,7 @@ struct Attention {
       if constexpr (kAdds) {
         x = fmaf(x, scale, static_cast<float>(widen(masks[n][e])));
       } else if constexpr (kMasked) {
-        x = masks[n][e] != 0 ? x * (scale * kScoreUnit) : -infinity<float>();
+        x = fmaf(x, scale * kScoreUnit, masks[n][e] != 0 ? 0.0F : -infinity<float>());  // a NaN stays, as in eager
       } else {
         x *= scale * kScoreUnit;
       }
