@@ -31,6 +31,7 @@ if(FLYBACK_PYTHON)
   set(root flyback)
 endif()
 cmake_path(SET lib NORMALIZE "${root}/lib")
+cmake_path(SET bin NORMALIZE "${root}/bin")
 cmake_path(SET include NORMALIZE "${root}/include")
 
 include(CMakePackageConfigHelpers)
@@ -48,7 +49,7 @@ install(FILES "${generated}/flybackConfigVersion.cmake" DESTINATION "${lib}/cmak
 install(DIRECTORY "${PROJECT_SOURCE_DIR}/include/flyback" DESTINATION "${include}")
 # DLPack is under the Apache License 2.0, as flyback is.
 install(FILES "${dlpack_INCLUDE_DIR}/dlpack/dlpack.h" "${PROJECT_SOURCE_DIR}/LICENSE" DESTINATION "${include}/dlpack")
-install(TARGETS flyback-run RUNTIME DESTINATION "${root}/bin")
+install(TARGETS flyback-run RUNTIME DESTINATION "${bin}")
 if(SKBUILD_SCRIPTS_DIR)
   install(TARGETS flyback-run RUNTIME DESTINATION "${SKBUILD_SCRIPTS_DIR}")
 endif()

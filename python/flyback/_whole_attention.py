@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from flyback import _torch
+
 _aten = torch.ops.aten
 _GENERAL = _aten.scaled_dot_product_attention.default
 # What decomposing leaves in its place. Each also returns what only a backward pass needs.
@@ -32,6 +34,20 @@ def _attention(
     )
 
 
+def _traced(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, *options: Any
+) -> torch.Tensor:
+    """Makes guards of the sizes that must agree. Tracing leaves some unchecked, and the lowering trusts them."""
+    result = _attention(query, key, value, mask, *options)
+    for agree in (key.size(-2) == value.size(-2), query.size(-1) == key.size(-1)):
+        _torch.check(agree, lambda: f"attention cannot pair {query.shape}, {key.shape} and {value.shape}")
+    for tensor in (key, value):
+        tensor.expand(*result.shape[:-3], *tensor.shape[-3:])
+    if mask is not None:
+        mask.expand(*result.shape[:-1], key.size(-2))
+    return result
+
+
 def _autocast(device: str, *args: Any) -> Any:
     """Narrows the operands as autocast does those of PyTorch's attention."""
 
@@ -51,7 +67,7 @@ _library.define(
 _library.impl("attention", _attention, "CompositeExplicitAutograd")
 _library.impl("attention", functools.partial(_autocast, "cpu"), "AutocastCPU")
 _library.impl("attention", functools.partial(_autocast, "cuda"), "AutocastCUDA")
-torch.library.register_fake("flyback::attention", _attention, lib=_library)
+torch.library.register_fake("flyback::attention", _traced, lib=_library)
 
 
 def _whole_arguments(node: torch.fx.Node) -> tuple[Any, ...] | None:

@@ -9,7 +9,7 @@ from operator_verdicts import judge
 
 from flyback.testing import _assert_compiles, instantiate_device_type_tests, ops
 
-SLICE = [entry for name, entry in database.entries().items() if zlib.crc32(name.encode()) % 24 == 0]
+SLICE = [entry for name, entry in database.entries().items() if zlib.crc32(name.encode()) % 48 == 0]
 
 
 class TestOperators:

@@ -63,6 +63,17 @@ class TestExport:
         with pytest.raises(flyback.InputError, match=r"expected f32\[3, 2\] on \w+, but got f32\[2, 2\]"):
             bundle(*on(device, (x, at, rows[:2])))
 
+    def test_sizes_that_attention_needs_to_be_equal(self, device, tmp_path):
+        model = Function(lambda _, *operands: F.scaled_dot_product_attention(*operands))
+        args = [*(torch.randn(3, 2, 5, 8) for _ in range(3)), torch.randn(3, 1, 5, 5)]
+        shapes = ({0: ANY, 2: ANY},) * 3 + ({0: ANY, 2: ANY, 3: ANY},)
+        bundle = exported(tmp_path, device, model, *args, dynamic_shapes=shapes)
+        assert_matches(bundle, device, model, *args)
+        for position, dim in [(1, 0), (2, 0), (2, 2), (3, 0), (3, 2), (3, 3)]:
+            short = [x.narrow(dim, 0, 2) if at == position else x for at, x in enumerate(args)]
+            with pytest.raises(flyback.InputError):
+                bundle(*on(device, short))
+
     def test_instances_have_their_own_state(self, device, tmp_path):
         first = exported(tmp_path, device, Cache(), torch.randn(2, 3), dynamic_shapes=({0: ANY},))
         second, eager, rows = first.instance(), Cache(), torch.randn(4, 3)

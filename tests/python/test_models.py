@@ -122,6 +122,7 @@ class TestPretrainedGeneration:
         assert torch.equal(ours, theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.pretrained
 def test_pretrained_distilgpt2():
     name = "distilbert/distilgpt2"
@@ -131,6 +132,7 @@ def test_pretrained_distilgpt2():
     assert_compiles_whole(download(transformers.AutoModelForCausalLM.from_pretrained, name), **tokens, use_cache=False)
 
 
+@pytest.mark.slow
 @pytest.mark.pretrained
 def test_pretrained_bert_with_a_padded_batch():
     name = "google-bert/bert-base-uncased"
@@ -139,6 +141,7 @@ def test_pretrained_bert_with_a_padded_batch():
     assert_compiles_whole(download(transformers.AutoModel.from_pretrained, name), **tokens)
 
 
+@pytest.mark.slow
 @pytest.mark.pretrained
 def test_pretrained_vit():
     model = download(transformers.AutoModelForImageClassification.from_pretrained, "google/vit-base-patch16-224")

@@ -93,15 +93,19 @@ def _symbols_that_cannot_be(value: int, among: set[sympy.Symbol], gm: GraphModul
                 seen.add(key)
                 symbols = {s for size in symbolic_sizes(traced) for s in _torch.current_expression(size).free_symbols}
                 if all(_torch.traced_value(shape_env, symbol) is not None for symbol in symbols):
-                    untried = (symbols & among) - found
-                    found |= {symbol for symbol in untried if not _holds_at(value, symbol, node, traced, shape_env)}
+                    for symbol in (symbols & among) - found:
+                        # An op may need several sizes to be equal, as attention does those of its keys and values.
+                        hint = _torch.traced_value(shape_env, symbol)
+                        alike = {other for other in symbols if _torch.traced_value(shape_env, other) == hint}
+                        if not any(_holds_at(value, some, node, traced, shape_env) for some in ({symbol}, alike)):
+                            found.add(symbol)
     return found
 
 
-def _holds_at(number: int, symbol: sympy.Symbol, node: Node, traced: Any, shape_env: Any) -> bool:
+def _holds_at(number: int, symbols: set[sympy.Symbol], node: Node, traced: Any, shape_env: Any) -> bool:
     @functools.cache
     def value_of(expression: sympy.Expr) -> int | None:
-        return _torch.traced_value(shape_env, expression.xreplace({symbol: sympy.Integer(number)}))
+        return _torch.traced_value(shape_env, expression.xreplace(dict.fromkeys(symbols, sympy.Integer(number))))
 
     def concrete(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
