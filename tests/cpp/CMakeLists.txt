@@ -2,6 +2,11 @@
 
 include("${PROJECT_SOURCE_DIR}/cmake/GoogleTestLibraries.cmake")
 
+if(FLYBACK_SANITIZE)
+  # The tests' own code builds in a third of the time without these checks. The libraries keep them.
+  add_compile_options(-fno-sanitize=undefined -fno-sanitize-address-use-after-scope)
+endif()
+
 flyback_add_precompiled_header(flyback_test_pch <gmock/gmock.h> <gtest/gtest.h>)
 target_link_libraries(flyback_test_pch PRIVATE GTest::gmock)
 
