@@ -133,11 +133,18 @@ TEST_F(ExecutorTest, AHostCallDefinesSizesForLaterSteps) {
 
 TEST_F(ExecutorTest, AResultIsCopiedIntoStridesWithZerosAndGaps) {
   const TensorRef result = b.buffer({2, 2}, {0, 3});
-  b.call(0, {}, {b.tensor_binding(result)});
+  b.call(0, {}, {b.tensor_binding(result)}).is_library = true;
   host.callees = {[&](auto) { return Values{host.floats({2, 2}, {2, 1}, {7, 8, 7, 8})}; }};
   const TestValue& output = get(host.run(Executor(b.finish({result})), {})[0]);
   EXPECT_THAT(output.strides, ElementsAre(0, 3));
   EXPECT_THAT(output.elements(), ElementsAre(7, 8, 7, 8));
+}
+
+TEST_F(ExecutorTest, AFallbacksResultThatIsOnlyReturnedKeepsItsStrides) {
+  const TensorRef result = b.buffer({2, 2}, {1, 2});
+  b.call(0, {}, {b.tensor_binding(result)});
+  host.callees = {[&](auto) { return Values{host.floats({2, 2}, {2, 1}, {1, 2, 3, 4})}; }};
+  EXPECT_THAT(get(host.run(Executor(b.finish({result})), {})[0]).strides, ElementsAre(2, 1));
 }
 
 TEST_F(ExecutorTest, AFailureReleasesEverythingAndTheNextRunWorks) {
