@@ -1,3 +1,5 @@
+#include <utility>
+
 #include "bundle/atomic_file.h"
 #include "bundle/description.h"
 #include "bundle/file.h"
