@@ -58,12 +58,7 @@ std::optional<FusedAttention> fused_attention_in(const Task& task, const AtenGra
 class Assembler {
  public:
   Assembler(const Program& program, const AtenGraph& aten, const Facts& facts, const Target& target, Compiled& compiled)
-      : program_(program),
-        aten_(aten),
-        facts_(facts),
-        target_(target),
-        specialise_(program, facts),
-        compiled_(compiled) {}
+      : program_(program), aten_(aten), target_(target), specialise_(program, facts), compiled_(compiled) {}
 
   void add_launch(Task& task) {
     Specialised specialised = specialise_(std::move(*task.kernel()));
@@ -83,7 +78,8 @@ class Assembler {
   }
 
   void add_attention(const FusedAttention& attention, Task& task) {
-    EmittedAttention emitted = emit_attention(attention, program_.buffers, [&](int b) { return is_aligned(b); });
+    EmittedAttention emitted =
+        emit_attention(attention, program_.buffers, [&](int b) { return specialise_.is_aligned(b); });
     const auto [known, is_new] = numbers_.emplace(emitted.source, static_cast<int>(emitted_.size()));
     if (is_new) {
       if (logging(LogLevel::Source)) log(LogLevel::Source, emitted.source);
@@ -98,12 +94,6 @@ class Assembler {
   }
 
  private:
-  [[nodiscard]] bool is_aligned(int buffer) const {
-    const auto input = std::ranges::find(program_.inputs, buffer, &Binding::buffer);
-    if (input == program_.inputs.end()) return program_.buffers[buffer].may_alias.empty();
-    return facts_.aligned_inputs[input - program_.inputs.begin()];
-  }
-
   void add_kernel(const Specialised& specialised, const std::string& name) {
     const Kernel& kernel = specialised.kernel;
     verify(kernel);
@@ -117,7 +107,6 @@ class Assembler {
 
   const Program& program_;
   const AtenGraph& aten_;
-  const Facts& facts_;
   const Target& target_;
   Specialiser specialise_;
   Compiled& compiled_;

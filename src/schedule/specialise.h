@@ -22,6 +22,7 @@ class Specialiser {
   Specialiser(const Program& program, const Facts& facts);
 
   [[nodiscard]] Specialised operator()(Kernel kernel) const;
+  [[nodiscard]] bool is_aligned(int buffer) const { return is_aligned_[buffer]; }
 
  private:
   void add_pointers(Specialised& result) const;

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from models import download
 from processes import TIMEOUT_SECONDS, run_python
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples/generate_cpp"
@@ -33,11 +34,8 @@ def build(folder):
 @pytest.mark.pretrained
 def test_generates_as_eager_until_the_cache_is_full(tmp_path):
     example = runpy.run_path(str(EXAMPLE / "export.py"))
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(example["MODEL"])
-        model = transformers.AutoModelForCausalLM.from_pretrained(example["MODEL"])
-    except Exception as error:  # The hub's clients raise many types.
-        pytest.skip(f"cannot download {example['MODEL']}: {type(error).__name__}: {error}")
+    tokenizer = download(transformers.AutoTokenizer.from_pretrained, example["MODEL"])
+    model = download(transformers.AutoModelForCausalLM.from_pretrained, example["MODEL"])
     prompt = tokenizer(PROMPT, return_tensors="pt")
     length = prompt.input_ids.shape[1]
     most = CACHE_LENGTH - length + 1  # The last token is never fed back.
