@@ -1,6 +1,7 @@
 """A C++ tensor compiler and runtime for PyTorch: ``torch.compile(model, backend="flyback")``."""
 
 import sys as _sys
+from importlib import import_module as _import_module
 
 from flyback import _core
 from flyback._core import Error, FallbackError, InputError, InternalError, ToolchainError
@@ -36,8 +37,6 @@ def stats() -> dict[str, int]:
 
 
 def __getattr__(name: str) -> object:
-    if name == "testing":  # On first use, because it imports torch.
-        import flyback.testing
-
-        return flyback.testing
+    if name in ("overrides", "testing", "triton"):  # On first use, because the first two import torch.
+        return _import_module(f"flyback.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -20,7 +20,12 @@ class DType(enum.Enum):
     BFloat16 = 7
     Float32 = 8
     Float64 = 9
-    Other = 10
+    UInt16 = 10
+    UInt32 = 11
+    UInt64 = 12
+    Float8E4M3 = 13
+    Float8E5M2 = 14
+    Other = 15
 
 class Device(enum.Enum):
     Cpu = 0
@@ -76,6 +81,64 @@ class AtenGraph:
     ) -> None: ...
     def mark_view_of_input(self, output: int, input: int, /) -> None: ...
     def add_output(self, output: int | Expr | ValueRef | None) -> None: ...
+
+class ParameterKind(enum.Enum):
+    Pointer = 0
+    Size = 1
+    Real = 5
+    Map = 6
+
+class Parameter:
+    """What a kernel assumes of one run-time argument."""
+
+    kind: ParameterKind
+    dtype: DType
+    written: bool
+    multiple_of_16: bool
+    equal_to_1: bool
+    fits_32_bits: bool
+    def __init__(
+        self,
+        kind: ParameterKind,
+        dtype: DType,
+        written: bool = False,
+        multiple_of_16: bool = False,
+        equal_to_1: bool = False,
+        fits_32_bits: bool = False,
+    ) -> None: ...
+    @property
+    def passed_bytes(self) -> int: ...
+
+class DescriptorPassing(enum.Enum):
+    MapAlone = 0
+    MapAndLayout = 1
+    Address = 2
+
+class DescriptorForm:
+    passing: DescriptorPassing
+    box: list[int]
+    element_type: int
+    swizzle: int
+    fills_with_nan: bool
+    doubles_innermost_size: bool
+    flags: list[bool]
+
+class TritonBinary:
+    name: str
+    cubin: bytes
+    ptx: str
+    warps: int
+    shared_bytes: int
+    cluster: list[int]
+    is_cooperative: bool
+    starts_early: bool
+    needs_exact_chip: bool
+    tensor_memory_columns: int
+    scratch_bytes: list[int]
+    scratch_alignment: int
+    descriptors: list[DescriptorForm]
+
+def cubin_parameter_bytes(cubin: bytes, kernel: str, /) -> list[int]: ...
 
 class CompiledGraph:
     _boxed_call: bool

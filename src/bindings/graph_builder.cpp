@@ -97,6 +97,11 @@ void bind_enums(nb::module_& module) {
       .value("BFloat16", DType::BFloat16)
       .value("Float32", DType::Float32)
       .value("Float64", DType::Float64)
+      .value("UInt16", DType::UInt16)
+      .value("UInt32", DType::UInt32)
+      .value("UInt64", DType::UInt64)
+      .value("Float8E4M3", DType::Float8E4M3)
+      .value("Float8E5M2", DType::Float8E5M2)
       .value("Other", DType::Other);
   nb::enum_<Device>(module, "Device")
       .value("Cpu", Device::Cpu)

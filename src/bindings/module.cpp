@@ -8,8 +8,12 @@
 #include "bindings/bundle_writer.h"
 #include "bindings/compiled_graph.h"
 #include "bindings/graph_builder.h"
+#include "bindings/kernel_writer.h"
+#include "bindings/loaded_kernel.h"
 #include "bindings/loaded_model.h"
+#include "bindings/overrides.h"
 #include "bindings/runner.h"
+#include "bindings/triton_types.h"
 #include "compile.h"
 #include "runtime/counters.h"
 #include "runtime/cuda/devices.h"
@@ -106,10 +110,14 @@ void bind_module(nb::module_& module) {
 
   bind_errors(module);
   bind_graph_builder(module);
+  bind_triton_types(module);
   bind_runner(module);
   bind_compiled_graph(module);
   bind_bundle_writer(module);
+  bind_kernel_writer(module);
   bind_loaded_model(module);
+  bind_loaded_kernel(module);
+  bind_overrides(module);
   bind_cache(module);
   module.def("stats", stats);
   module.def("check_target", [](const std::string& name) { parse_target(name); });

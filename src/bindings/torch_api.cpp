@@ -12,8 +12,9 @@ namespace {
 constexpr const char* kCure = "flyback needs PyTorch 2.11 or newer.";
 
 // By DType.
-constexpr std::array<const char*, kDTypes.size() - 1> kDTypeNames{"bool",  "uint8",   "int8",     "int16",   "int32",
-                                                                  "int64", "float16", "bfloat16", "float32", "float64"};
+constexpr std::array<const char*, kDTypes.size() - 1> kDTypeNames{
+    "bool",    "uint8",   "int8",   "int16",  "int32",  "int64",         "float16",    "bfloat16",
+    "float32", "float64", "uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e5m2"};
 
 SharedLibrary open_torch_library(const std::string& name, const std::string& cure = kCure) {
   nb::module_::import_("torch");

@@ -162,6 +162,13 @@ std::optional<std::int64_t> TorchHost::read_integer(HostValue value) {
   return overflow == 0 ? std::optional(integer) : std::nullopt;
 }
 
+std::optional<double> TorchHost::read_real(HostValue value) {
+  const nb::object object = to_python(value);
+  double real = 0;
+  const bool is_number = PyFloat_Check(object.ptr()) || PyLong_Check(object.ptr());
+  return is_number && nb::try_cast(object, real) ? std::optional(real) : std::nullopt;
+}
+
 std::string TorchHost::type_name(HostValue value) {
   const nb::object object = to_python(value);
   const std::string name = concat("a value of type ", nb::inst_name(object).c_str());

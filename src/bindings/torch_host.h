@@ -35,6 +35,7 @@ class TorchHost final : public Host {
 
   bool read_tensor(HostValue value, TensorInfo& tensor) override;
   std::optional<std::int64_t> read_integer(HostValue value) override;
+  std::optional<double> read_real(HostValue value) override;
   std::string type_name(HostValue value) override;
   Allocation allocate(DType dtype, Device device, Dims sizes, Dims strides) override;
   Allocation allocate_bytes(Device device, std::int64_t bytes) override;

@@ -65,10 +65,23 @@ class Schema {
 
   void field(Ref<BundledPlan> bundled) {
     auto& [plan, weights] = bundled;
-    auto& [symbol_count, buffers, inputs, input_names, kernels, steps, outputs] = plan;
+    auto& [symbol_count, buffers, inputs, input_names, kernels, steps, outputs, multiprocessors_symbol, declared] =
+        plan;
     codec_.symbol_count(symbol_count);
     fields(buffers, inputs, input_names, kernels, steps, outputs, weights);
-    extensions("plan extension");
+    extensions("plan extension", extension(1, multiprocessors_symbol >= 0, multiprocessors_symbol),
+               extension(2, declared.has_value(), declared));
+  }
+
+  void field(Ref<std::optional<Declared>> declared) {
+    if constexpr (!kWrites) declared.emplace();
+    auto& [variant, conditions] = declared.value();
+    fields(variant, conditions);
+  }
+
+  void field(Ref<Condition> condition) {
+    auto& [margin, text] = condition;
+    fields(margin, text);
   }
 
   void field(Ref<Layout> layout) {
@@ -89,9 +102,9 @@ class Schema {
   void field(Ref<Binding> binding) {
     using Kind = Binding::Kind;
     auto& [kind, buffer, integer] = binding;
-    one_of(kind, "kind of binding", {{1, Kind::Ignored}, {2, Kind::Tensor}, {3, Kind::Integer}});
+    one_of(kind, "kind of binding", {{1, Kind::Ignored}, {2, Kind::Tensor}, {3, Kind::Integer}, {4, Kind::Real}});
     if (kind == Kind::Tensor) field(buffer);
-    if (kind == Kind::Integer) field(integer);
+    if (kind == Kind::Integer || kind == Kind::Real) field(integer);
   }
 
   void field(Ref<Operand> operand) {
@@ -99,11 +112,17 @@ class Schema {
   }
 
   void field(Ref<KernelCode> kernel) {
-    auto& [name, device, parameters, block_threads, binary, ptx] = kernel;
+    auto& [name, device, parameters, block_threads, binary, ptx, needs] = kernel;
     fields(name, device, parameters, block_threads);
     codec_.binary(binary);
     codec_.binary(ptx);
-    extensions("kernel extension");
+    extensions("kernel extension", extension(1, needs != LaunchNeeds{}, needs));
+  }
+
+  void field(Ref<LaunchNeeds> needs) {
+    auto& [shared_bytes, cluster, is_cooperative, starts_early, needs_exact_chip] = needs;
+    flags("set of kernel flags", is_cooperative, starts_early, needs_exact_chip);
+    fields(shared_bytes, cluster[0], cluster[1], cluster[2]);
   }
 
   void field(Ref<Parameter> parameter) {
@@ -111,7 +130,13 @@ class Schema {
     auto& [kind, dtype, written, assumed] = parameter;
     auto& [multiple_of_16, equal_to_1, fits_32_bits] = assumed;
     one_of(kind, "kind of parameter",
-           {{1, Kind::Pointer}, {2, Kind::Size}, {3, Kind::Scalar}, {4, Kind::Reach}, {5, Kind::Faults}});
+           {{1, Kind::Pointer},
+            {2, Kind::Size},
+            {3, Kind::Scalar},
+            {4, Kind::Reach},
+            {5, Kind::Faults},
+            {6, Kind::Real},
+            {7, Kind::Map}});
     field(dtype);
     flags("set of parameter flags", written, multiple_of_16, equal_to_1, fits_32_bits);
   }
@@ -137,9 +162,16 @@ class Schema {
   }
 
   void field(Ref<Launch> launch) {
-    auto& [kernel, arguments, work, grain, scratch_bytes] = launch;
+    auto& [kernel, arguments, work, grain, scratch_bytes, grid_y, grid_z, maps] = launch;
     fields(kernel, arguments, work, grain, scratch_bytes);
-    extensions("launch extension");
+    extensions("launch extension", extension(1, grid_y != 1, grid_y), extension(2, grid_z != 1, grid_z),
+               extension(3, !maps.empty(), maps));
+  }
+
+  void field(Ref<TensorMap> map) {
+    auto& [sizes, byte_strides, box, element_type, swizzle, fills_with_nan] = map;
+    flags("set of tensor map flags", fills_with_nan);
+    fields(sizes, byte_strides, box, element_type, swizzle);
   }
 
   void field(Ref<LaunchArgument> argument) {
@@ -200,7 +232,12 @@ class Schema {
             {7, Float16},
             {8, BFloat16},
             {9, Float32},
-            {10, Float64}});
+            {10, Float64},
+            {11, UInt16},
+            {12, UInt32},
+            {13, UInt64},
+            {14, Float8E4M3},
+            {15, Float8E5M2}});
   }
 
   void field(Ref<Device> device) {
@@ -239,10 +276,25 @@ class Schema {
     if constexpr (!kWrites) ((each = (bits >> next++ & 1) != 0), ...);
   }
 
-  // Tagged fields, ended by the tag 0. There are none yet.
-  void extensions(const char* what) {
+  template <class T>
+  struct Extension {
+    std::uint64_t tag;
+    bool is_set;  // a field that has its default is left out, so that older runtimes read the file
+    T& value;
+  };
+
+  template <class T>
+  static Extension<T> extension(std::uint64_t tag, bool is_set, T& value) {
+    return {tag, is_set, value};
+  }
+
+  // Tagged fields in rising order, ended by the tag 0.
+  template <class... Ts>
+  void extensions(const char* what, Extension<Ts>... each) {
     std::uint64_t tag = 0;
+    if constexpr (kWrites) ((each.is_set ? (codec_.number(each.tag), field(each.value)) : void()), ...);
     codec_.number(tag);
+    if constexpr (!kWrites) ((tag == each.tag ? (field(each.value), codec_.number(tag)) : void()), ...);
     if (tag != 0) throw_unknown_tag(what, tag);
   }
 

@@ -12,6 +12,8 @@
 namespace flyback {
 namespace {
 
+constexpr int kLargestCluster = 16;
+
 [[noreturn]] void refuse(std::string_view expected, std::string_view got) {
   throw BundleError(concat("expected ", expected, ", got ", got));
 }
@@ -114,7 +116,11 @@ class PlanChecker {
          [&](int weight, std::size_t i) { check_weight_input(weight, plan_.inputs[argument_count(bundled_) + i]); });
     each(plan_.kernels, "kernel", [&](const KernelCode& kernel, std::size_t) {
       if (kernel.device != device_) refuse(concat("code for ", device_), concat("code for ", kernel.device));
+      expect_at_least(kernel.needs.shared_bytes, 0, "its shared memory");
+      for (const int blocks : kernel.needs.cluster) expect_between(blocks, 1, kLargestCluster, "a cluster's side");
     });
+    expect_between(plan_.multiprocessors_symbol, -1, plan_.symbol_count - 1, "the symbol for multiprocessors");
+    if (plan_.declared.has_value() != bundle_.is_kernel()) refuse("a model's plans or a kernel's", "some of each");
     each(plan_.steps, "step",
          [&](const Step& step, std::size_t) { std::visit([&](const auto& kind) { check(kind); }, step); });
     each(plan_.outputs, "output", [&](const Operand& output, std::size_t) { check(output); });
@@ -143,6 +149,7 @@ class PlanChecker {
 
   void check(const Binding& binding) const {
     if (binding.kind == Binding::Kind::Tensor) check_buffer(binding.buffer);
+    if (binding.kind == Binding::Kind::Real && !plan_.declared) refuse("a tensor or an integer", "a float");
   }
 
   void check(const TensorRef& tensor) const {
@@ -166,11 +173,21 @@ class PlanChecker {
     const Specialisation& parameters = item(plan_.kernels, launch.kernel, "kernels").parameters;
     expect_count(launch.arguments.size(), parameters.size(), "arguments");
     each(launch.arguments, "argument", [&](const LaunchArgument& argument, std::size_t i) {
-      if (parameters[i].kind == Parameter::Kind::Pointer || parameters[i].kind == Parameter::Kind::Scalar) {
+      if (parameters[i].kind == Parameter::Kind::Real && !is_float(parameters[i].dtype)) {
+        refuse("a float", concat(parameters[i].dtype));
+      } else if (parameters[i].takes_buffer()) {
         check_buffer(argument.buffer);
       } else if (argument.buffer != -1) {
         refuse("no buffer", concat("number ", argument.buffer));
       }
+    });
+    expect_count(launch.maps.size(), std::ranges::count(parameters, Parameter::Kind::Map, &Parameter::kind),
+                 "tensor maps");
+    each(launch.maps, "tensor map", [&](const TensorMap& map, std::size_t) {
+      if (device_ != Device::Cuda) refuse("a GPU's kernel", "one for the CPU");
+      expect_between(map.sizes.size(), 1, kMostTensorMapDims, "its rank");
+      expect_count(map.byte_strides.size(), map.sizes.size() - 1, "strides");
+      expect_count(map.box.size(), map.sizes.size(), "sides of its box");
     });
   }
 
@@ -262,14 +279,20 @@ class PlanChecker {
 
 void check_variant(const Bundle& bundle, const Variant& variant) {
   expect_at_least(variant.target.compute_capability, 0, "its compute capability");
+  if (bundle.is_kernel()) {
+    expect_at_least(variant.target.compute_capability, 1, "a kernel's compute capability");
+    expect_count(bundle.storages.size(), 0, "storages beside a kernel");
+    expect_count(variant.entries.size(), variant.plans.size(), "entries, one for each of a kernel's plans");
+  }
   std::vector<int> depths;
   each(variant.plans, "plan",
        [&](const BundledPlan&, std::size_t) { depths.push_back(PlanChecker(bundle, variant, depths).check()); });
   expect_between(variant.entries.size(), 1, variant.plans.size(), "the number of entries");
   each(variant.entries, "entry", [&](int index, std::size_t) {
     const BundledPlan& entry = item(variant.plans, index, "plans");
-    expect_count(argument_count(entry), bundle.inputs.size(), "inputs, one for each name");
-    expect_count(entry.plan.outputs.size(), bundle.outputs.size(), "outputs, one for each name");
+    const std::size_t taken = bundle.is_kernel() && entry.plan.outputs.empty() ? bundle.outputs.size() : 0;
+    expect_count(argument_count(entry), bundle.inputs.size() + taken, "inputs, one for each name");
+    expect_count(entry.plan.outputs.size(), bundle.outputs.size() - taken, "outputs, one for each name");
     each(entry.plan.outputs, "output", [](const Operand& output, std::size_t) {
       if (std::holds_alternative<std::monostate>(output)) refuse("a tensor or an integer", "nothing");
     });

@@ -11,6 +11,7 @@
 #include "ir/interpret.h"
 #include "ir/points.h"
 #include "ir/scalar_math.h"
+#include "plan/float_bits.h"
 #include "support/error.h"
 
 namespace flyback {
@@ -24,15 +25,6 @@ double from_float16(std::uint64_t bits) {
   double size = exponent == 0 ? std::ldexp(fraction, -24) : std::ldexp(1024 + fraction, exponent - 25);
   if (exponent == 31) size = fraction == 0 ? HUGE_VAL : std::numeric_limits<double>::quiet_NaN();
   return (bits & 0x8000) != 0 ? -size : size;
-}
-
-// `value` has been rounded already.
-std::uint64_t to_float16(double value) {
-  const std::uint64_t sign = std::signbit(value) ? 0x8000 : 0;
-  if (!std::isfinite(value)) return sign | (std::isnan(value) ? 0x7e00 : 0x7c00);
-  const int exponent = value == 0 ? -14 : std::max(std::ilogb(value), -14);
-  // A normal number's leading bit carries into the exponent field.
-  return sign | static_cast<std::uint64_t>((exponent + 14) * 1024 + std::ldexp(std::abs(value), 10 - exponent));
 }
 
 Scalar decode(std::span<const std::byte> element, DType storage) {
@@ -51,7 +43,7 @@ void encode(const Scalar& value, DType storage, std::span<std::byte> element) {
   const Scalar rounded = convert(value, storage);
   std::uint64_t bits = std::visit([](auto x) { return std::bit_cast<std::uint64_t>(x); }, rounded);
   if (storage == DType::Float16) {
-    bits = to_float16(std::get<double>(rounded));
+    bits = float16_bits(std::get<double>(rounded));
   } else if (compute_type(storage) == DType::Float32) {
     bits = std::bit_cast<std::uint32_t>(static_cast<float>(std::get<double>(rounded)));
     if (storage == DType::BFloat16) bits >>= 16;

@@ -61,9 +61,8 @@ Scalar convert(Scalar value, DType dtype) {
     case DType::BFloat16: return round_to_format(to_float32(value), 8, 127);
     case DType::Float32: return to_float32(value);
     case DType::Float64: return std::visit([](auto x) { return static_cast<double>(x); }, value);
-    case DType::Other: break;
+    default: throw InternalError(concat("flyback bug: a scalar cannot have the type '", dtype, "'"));
   }
-  throw InternalError("flyback bug: a scalar cannot have the type 'other'");
 }
 
 Scalar identity(Reduction kind, DType dtype) {

@@ -39,7 +39,7 @@ struct Variant {
   // The plans for the whole model: the first whose guards hold runs. Any may assume that its inputs are aligned; the
   // last assumes nothing else. A sub-plan assumes nothing at all.
   std::vector<int> entries;
-  // On a GPU: copies a tensor between any strides. See codegen/cuda/include/flyback/strided_copy.cuh.
+  // For a model on a GPU: copies a tensor between any strides. See codegen/cuda/include/flyback/strided_copy.cuh.
   KernelCode strided_copy;
   int nvrtc_major = 0;  // the CUDA release that built the kernels, whose libraries the runtime prefers
 };
@@ -54,6 +54,13 @@ struct Bundle {
   std::vector<Storage> storages;
   std::vector<Weight> weights;
   std::vector<Variant> variants;
+
+  // In a kernel's bundle every plan is Declared and an entry, and there are no weights. Inputs may be strided or Real,
+  // and their dtypes may differ from entry to entry. Each entry either makes the outputs, or takes them as further
+  // inputs and returns nothing. `signature` is the kernel's name.
+  [[nodiscard]] bool is_kernel() const {
+    return !variants.empty() && !variants[0].plans.empty() && variants[0].plans[0].plan.declared.has_value();
+  }
 };
 
 }  // namespace flyback

@@ -8,8 +8,25 @@
 
 namespace flyback {
 
-// Other stands for any type that only host calls handle: complex, float8, quantised.
-enum class DType : std::uint8_t { Bool, UInt8, Int8, Int16, Int32, Int64, Float16, BFloat16, Float32, Float64, Other };
+enum class DType : std::uint8_t {
+  Bool,
+  UInt8,
+  Int8,
+  Int16,
+  Int32,
+  Int64,
+  Float16,
+  BFloat16,
+  Float32,
+  Float64,
+  // Only a declared Triton kernel takes these. A graph has Other in their place.
+  UInt16,
+  UInt32,
+  UInt64,
+  Float8E4M3,
+  Float8E5M2,
+  Other,  // any type that only host calls handle: complex, quantised
+};
 
 struct DTypeInfo {
   std::string_view name;
@@ -17,7 +34,7 @@ struct DTypeInfo {
   DType computed_as;  // the type that holds a value inside a kernel
 };
 
-inline constexpr std::array<DTypeInfo, 11> kDTypes{{
+inline constexpr std::array<DTypeInfo, 16> kDTypes{{
     {"bool", 1, DType::Bool},
     {"u8", 1, DType::Int32},
     {"i8", 1, DType::Int32},
@@ -28,6 +45,11 @@ inline constexpr std::array<DTypeInfo, 11> kDTypes{{
     {"bf16", 2, DType::Float32},
     {"f32", 4, DType::Float32},
     {"f64", 8, DType::Float64},
+    {"u16", 2, DType::Other},
+    {"u32", 4, DType::Other},
+    {"u64", 8, DType::Other},
+    {"f8e4m3", 1, DType::Other},
+    {"f8e5m2", 1, DType::Other},
     {"other", 0, DType::Other},
 }};
 

@@ -175,6 +175,26 @@ std::int64_t Expr::evaluate_terms(std::span<const std::int64_t> symbols) const {
   return evaluate_leaves(*this, [&](const Atom& atom) { return symbols[static_cast<std::size_t>(atom.id)]; });
 }
 
+std::optional<std::int64_t> Expr::evaluate_exactly(std::span<const std::int64_t> symbols) const {
+  const auto value_of = [&](const Atom& atom) -> std::optional<std::int64_t> {
+    if (atom.is_leaf()) return symbols[static_cast<std::size_t>(atom.id)];
+    const auto left = atom.left.evaluate_exactly(symbols);
+    const auto right = atom.right.evaluate_exactly(symbols);
+    if (!left || !right || (atom.kind == AtomKind::FloorDiv && *right == -1 && *left == Interval().low)) return {};
+    return combine(atom.kind, *left, *right);
+  };
+  std::int64_t sum = constant_;
+  for (const Term& term : terms()) {
+    std::int64_t value = term.coefficient;
+    for (const AtomPtr& factor : term.factors) {
+      const auto next = value_of(*factor);
+      if (!next || __builtin_mul_overflow(value, *next, &value)) return {};
+    }
+    if (__builtin_add_overflow(sum, value, &sum)) return {};
+  }
+  return sum;
+}
+
 std::int64_t Expr::evaluate_with(const std::function<std::int64_t(const Atom&)>& leaf) const {
   return evaluate_leaves(*this, leaf);
 }

@@ -65,6 +65,8 @@ class Expr {
   [[nodiscard]] std::int64_t evaluate(std::span<const std::int64_t> symbols) const {
     return terms_ ? evaluate_terms(symbols) : constant_;
   }
+  // The same, but nothing if any step leaves 64 bits, where evaluate() wraps around.
+  [[nodiscard]] std::optional<std::int64_t> evaluate_exactly(std::span<const std::int64_t> symbols) const;
   // For any expression: `leaf` gives the value of each Symbol, Axis and Loaded atom.
   [[nodiscard]] std::int64_t evaluate_with(const std::function<std::int64_t(const Atom&)>& leaf) const;
 

@@ -1,6 +1,7 @@
 // A plan: all that it takes to run a graph, as plain data. The compiler writes it and the runtime reads it.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -44,10 +45,21 @@ using Operand = std::variant<std::monostate, TensorRef, Expr, ObjectRef>;
 // A value that enters the plan, as an input or as a host call's result. Each size, stride or integer that is a bare
 // symbol with no value yet gives that symbol its value. The rest are checked, once all of the group have been read.
 struct Binding {
-  enum class Kind : std::uint8_t { Ignored, Tensor, Integer, Object };
+  enum class Kind : std::uint8_t { Ignored, Tensor, Integer, Object, Real };
   Kind kind = Kind::Ignored;
   int buffer = -1;  // of a Tensor or Object
-  Expr integer;
+  Expr integer;     // of a Real too, which is a symbol that holds the bits of a double
+};
+
+// What a GPU kernel needs of a launch, beyond its threads.
+struct LaunchNeeds {
+  int shared_bytes = 0;                 // dynamic shared memory
+  std::array<int, 3> cluster{1, 1, 1};  // in blocks, which the grid counts too
+  bool is_cooperative = false;
+  bool starts_early = false;      // it may start before the kernel ahead of it ends, and waits for that one itself
+  bool needs_exact_chip = false;  // built for a target such as sm_100a, which runs on no later chip
+
+  friend bool operator==(const LaunchNeeds&, const LaunchNeeds&) = default;
 };
 
 struct KernelCode {
@@ -57,6 +69,7 @@ struct KernelCode {
   int block_threads = 0;  // on a GPU
   std::string binary;     // a shared object or a cubin
   std::string ptx = {};   // in a bundle, for newer GPUs
+  LaunchNeeds needs = {};
 };
 
 // A CPU kernel's entry point. `arguments` points to each passed argument, as for cuLaunchKernel. It does the work items
@@ -64,19 +77,35 @@ struct KernelCode {
 enum class CpuStatus : std::uint8_t { Ok = 0, IndexOutOfRange = 1, DivisionByZero = 2 };
 using CpuEntry = int(void* const* arguments, std::int64_t begin, std::int64_t end, void* scratch);
 
-// For a Pointer or Scalar, a buffer and an offset in elements; for a Size or Reach, the value alone; for Faults,
-// nothing.
+// For a Pointer, Scalar or Map, a buffer and an offset in elements; for a Size, Reach or Real, the value alone; for
+// Faults, nothing.
 struct LaunchArgument {
   int buffer = -1;
   Expr value;
 };
 
+// What cuTensorMapEncodeTiled takes, but for the base. Dims are outermost first.
+struct TensorMap {
+  Shape sizes;
+  std::vector<Expr> byte_strides;  // of all but the innermost dim
+  std::vector<int> box;
+  int element_type = 0;  // a CUtensorMapDataType
+  int swizzle = 0;       // a CUtensorMapSwizzle
+  bool fills_with_nan = false;
+};
+
+inline constexpr std::size_t kMostTensorMapDims = 5;
+inline constexpr std::array<std::int64_t, 3> kLargestGrid{2147483647, 65535, 65535};
+
 struct Launch {
   int kernel = -1;
   std::vector<LaunchArgument> arguments;  // one for each parameter, passed or not
-  Expr work;                              // blocks in a one-dimensional grid, or CPU work items; 0 skips the launch
+  Expr work;                              // blocks along the grid's x, or CPU work items; 0 skips the launch
   Expr grain = 1;                         // on the CPU: the fewest items that are worth a thread
   Expr scratch_bytes;                     // on the CPU: for each thread
+  Expr grid_y = 1;                        // 0 skips the launch too
+  Expr grid_z = 1;
+  std::vector<TensorMap> maps = {};  // one for each Map parameter
 };
 
 // out = a @ b + bias, all of one float dtype, with a leading batch dim on all three or on none. In `a` and `b` one of
@@ -118,6 +147,19 @@ struct Release {
 
 using Step = std::variant<Allocate, Reuse, Release, Launch, MatMul, HostCall>;
 
+// It holds where `margin` is at least 0.
+struct Condition {
+  Expr margin;
+  std::string text;  // as "K == 1"
+};
+
+// A plan for one variant of a declared kernel has this. Such a plan takes its inputs as they lie, copying none, and
+// declines any that do not fit it: see runtime/kernel_set.h.
+struct Declared {
+  std::string variant;  // for messages
+  std::vector<Condition> conditions;
+};
+
 struct Plan {
   int symbol_count = 0;
   std::vector<Buffer> buffers;
@@ -125,7 +167,9 @@ struct Plan {
   std::vector<std::string> input_names;  // of the first few, for messages
   std::vector<KernelCode> kernels;
   std::vector<Step> steps;
-  std::vector<Operand> outputs;  // equal TensorRefs are one object
+  std::vector<Operand> outputs;     // equal TensorRefs are one object
+  int multiprocessors_symbol = -1;  // if set, this symbol is the number that the GPU has
+  std::optional<Declared> declared = {};
 };
 
 // Something that a launch assumes, and that only a run can confirm.

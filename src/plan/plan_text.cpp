@@ -28,7 +28,9 @@ std::string parameter_text(const Parameter& parameter) {
   switch (parameter.kind) {
     case Parameter::Kind::Pointer: text = concat(parameter.dtype, '*'); break;
     case Parameter::Kind::Scalar: text = concat(parameter.dtype, " scalar"); break;
-    case Parameter::Kind::Size: text = "size"; break;
+    case Parameter::Kind::Size: text = parameter.dtype == DType::Int64 ? "size" : to_string(parameter.dtype); break;
+    case Parameter::Kind::Real: text = to_string(parameter.dtype); break;
+    case Parameter::Kind::Map: text = concat(parameter.dtype, " map"); break;
     case Parameter::Kind::Reach: text = "reach"; break;
     case Parameter::Kind::Faults: text = "faults"; break;
   }
@@ -55,6 +57,7 @@ struct StepPrinter {
   std::string operator()(const Launch& step) const {
     std::string text =
         concat("launch k", step.kernel, '(', join(step.arguments, ", ", argument_text), ") work ", step.work);
+    if (step.grid_y != 1 || step.grid_z != 1) text += concat(" by ", step.grid_y, " by ", step.grid_z);
     if (step.grain != 1) text += concat(" grain ", step.grain);
     if (step.scratch_bytes != 0) text += concat(" scratch ", step.scratch_bytes);
     return text;
@@ -82,6 +85,7 @@ std::string CallPrinter::text(const std::vector<Binding>& bindings) const {
     switch (binding.kind) {
       case Binding::Kind::Tensor: return concat(prefix, binding.buffer);
       case Binding::Kind::Integer: return to_string(binding.integer);
+      case Binding::Kind::Real: return concat("real ", binding.integer);
       case Binding::Kind::Object: return concat("object ", prefix, binding.buffer);
       case Binding::Kind::Ignored: break;
     }
@@ -114,6 +118,11 @@ std::string to_string(const Plan& plan) {
                    kernel.device, kernel.block_threads == 0 ? "" : concat(" threads ", kernel.block_threads), '\n');
   }
   text += concat("inputs ", calls.text(plan.inputs), '\n');
+  if (plan.multiprocessors_symbol >= 0) text += concat("multiprocessors s", plan.multiprocessors_symbol, '\n');
+  if (plan.declared) {
+    for (const auto& [margin, said] : plan.declared->conditions)
+      text += concat("when ", margin, " >= 0 ", quote(said), '\n');
+  }
   for (const Step& step : plan.steps) text += std::visit(StepPrinter{calls}, step) + '\n';
   return concat(text, "outputs ", calls.text(plan.outputs), '\n');
 }

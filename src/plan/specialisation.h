@@ -2,6 +2,7 @@
 // one value, so they cannot disagree.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <limits>
 #include <vector>
@@ -28,6 +29,8 @@ struct Assumptions {
   friend constexpr bool operator==(Assumptions, Assumptions) = default;
 };
 
+inline constexpr int kTensorMapBytes = 128;
+
 struct Parameter {
   enum class Kind : std::uint8_t {
     Pointer,
@@ -35,19 +38,26 @@ struct Parameter {
     Scalar,  // the one element of a CPU tensor, which a GPU kernel takes by value
     Reach,   // a bound on every index that the kernel computes: guarded, never passed
     Faults,  // the host's word that a GPU kernel sets for a bad index, in place of a device assertion
+    Real,    // a float. Its argument holds the bits of a double
+    Map,     // a tensor map for TMA, by value. Its argument is the base, as for a Pointer
   };
   Kind kind = Kind::Pointer;
-  DType dtype = DType::Int64;  // the element of a Pointer or Scalar
+  DType dtype = DType::Int64;  // the element of a Pointer, Scalar or Map; the type of a Real or Size
   bool written = false;
   Assumptions assumed;
 
+  [[nodiscard]] constexpr bool takes_buffer() const {
+    return kind == Kind::Pointer || kind == Kind::Scalar || kind == Kind::Map;
+  }
   // The bytes that the argument takes in a launch. 0 means that it is left out of the signature and the launch.
   [[nodiscard]] constexpr int passed_bytes() const {
     switch (kind) {
       case Kind::Pointer:
       case Kind::Faults: return 8;
-      case Kind::Scalar: return bytes_of(dtype);
-      case Kind::Size: return assumed.equal_to_1 ? 0 : assumed.fits_32_bits ? 4 : 8;
+      case Kind::Scalar:
+      case Kind::Real: return bytes_of(dtype);
+      case Kind::Size: return assumed.equal_to_1 ? 0 : std::min(bytes_of(dtype), assumed.fits_32_bits ? 4 : 8);
+      case Kind::Map: return kTensorMapBytes;
       case Kind::Reach: return 0;
     }
     return 0;

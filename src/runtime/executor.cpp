@@ -6,10 +6,12 @@
 #include <optional>
 #include <utility>
 
+#include "plan/float_bits.h"
 #include "runtime/counters.h"
 #include "runtime/cpu/launch.h"
 #include "runtime/cuda/matmul.h"
 #include "runtime/cuda/staggered_matmul.h"
+#include "runtime/cuda/tensor_map.h"
 #include "runtime/overlap.h"
 #include "runtime/prepared_plan.h"
 #include "support/error.h"
@@ -39,8 +41,12 @@ struct Executor::Frame {
         operands(program.most_operands),
         results(program.most_results),
         words(program.most_arguments),
+        arguments(program.most_arguments),
+        maps(program.most_maps),
         matmuls(program.gpu_matmuls) {
-    for (std::uint64_t& word : words) arguments.push_back(&word);
+    if (const int symbol = program.plan->multiprocessors_symbol; symbol >= 0) {
+      sizes.set_symbol(symbol, program.gpu->multiprocessors());
+    }
     temporaries.reserve(program.most_operands + 4);
   }
 
@@ -51,7 +57,8 @@ struct Executor::Frame {
   std::vector<HostValue> results;
   std::vector<HostValue> temporaries;  // owned until the end of the step
   std::vector<std::uint64_t> words;    // a launch's arguments
-  std::vector<void*> arguments;        // the address of each word
+  std::vector<void*> arguments;        // the address of each word, or of a map
+  std::vector<CudaDriver::EncodedMap> maps;
   MatMulCache matmuls;
   OverlapFinder overlaps;
   bool has_warned = false;
@@ -217,21 +224,37 @@ class Executor::Run {
   }
 
   void** pack(const std::vector<PassedArgument>& arguments) {
-    std::uint64_t* word = frame_->words.data();
-    for (const PassedArgument& argument : arguments) {
-      if (argument.kind == Parameter::Kind::Size) {
-        *word = size(argument.value);
-      } else if (argument.kind == Parameter::Kind::Pointer) {
-        *word = address(argument.buffer, argument.value, argument.bytes);
-      } else if (argument.kind == Parameter::Kind::Faults) {
-        *word = reinterpret_cast<std::uintptr_t>(host_.fault_word());
+    using Kind = Parameter::Kind;
+    for (std::size_t index = 0; index < arguments.size(); ++index) {
+      const auto [kind, dtype, buffer, value] = arguments[index];
+      std::uint64_t& word = frame_->words[index];
+      frame_->arguments[index] = &word;
+      if (kind == Kind::Size) {
+        word = size(value);
+      } else if (kind == Kind::Pointer || kind == Kind::Map) {
+        word = address(buffer, value, bytes_of(dtype));
+      } else if (kind == Kind::Faults) {
+        word = reinterpret_cast<std::uintptr_t>(host_.fault_word());
+      } else if (kind == Kind::Real) {
+        word = argument_bits(std::bit_cast<double>(size(value)), dtype);
       } else {
-        std::memcpy(word, frame_->buffers[argument.buffer].data + size(argument.value) * argument.bytes,
-                    argument.bytes);
+        std::memcpy(&word, frame_->buffers[buffer].data + size(value) * bytes_of(dtype), bytes_of(dtype));
       }
-      ++word;
     }
     return frame_->arguments.data();
+  }
+
+  // The context must be current.
+  void encode_maps(const GpuLaunch& step) {
+    std::size_t next = 0;
+    for (std::size_t index = 0; next < step.maps.size(); ++index) {
+      if (step.arguments[index].kind != Parameter::Kind::Map) continue;
+      const auto& [map, layout] = step.maps[next];
+      CudaDriver::EncodedMap& encoded = frame_->maps[next++];
+      encode_tensor_map(program_.gpu->driver(), *map, frame_->words[index], sizes(layout), strides(layout),
+                        step.kernel.code->name, encoded);
+      frame_->arguments[index] = &encoded;
+    }
   }
 
   void perform(const CpuLaunch& step) {
@@ -243,10 +266,12 @@ class Executor::Run {
   }
 
   void perform(const GpuLaunch& step) {
-    const std::int64_t blocks = size(step.blocks);
-    if (blocks <= 0) return;
+    const Grid grid{size(step.grid[0]), size(step.grid[1]), size(step.grid[2])};
+    if (std::ranges::min(grid) <= 0) return;
     void* stream = enter_gpu();
-    program_.gpu->launch(step.kernel, blocks, pack(step.arguments), stream);
+    void** arguments = pack(step.arguments);
+    encode_maps(step);
+    program_.gpu->launch(step.kernel, grid, arguments, stream);
     ++counts_.kernel_launches;
   }
 

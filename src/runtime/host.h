@@ -42,6 +42,7 @@ class Host {
   // False if the value is not a tensor that can be reached through a pointer and strides.
   virtual bool read_tensor(HostValue value, TensorInfo& tensor) = 0;
   virtual std::optional<std::int64_t> read_integer(HostValue value) = 0;
+  virtual std::optional<double> read_real(HostValue /*value*/) { return std::nullopt; }
   virtual std::string type_name(HostValue value) = 0;
 
   virtual Allocation allocate(DType dtype, Device device, Dims sizes, Dims strides) = 0;

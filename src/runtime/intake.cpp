@@ -1,6 +1,7 @@
 #include "runtime/intake.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "support/error.h"
@@ -42,6 +43,7 @@ bool separates(Dims strides, const TensorInfo& tensor) {
 Intake::Intake(const Plan& plan, const HostCall* call, std::span<const BufferDemands> demands, SizeTable& table)
     : plan_(plan), call_(call), stage_(table.begin_stage()) {
   const std::vector<Binding>& bindings = call != nullptr ? call->results : plan.inputs;
+  if (call == nullptr && plan.multiprocessors_symbol >= 0) table.define(plan.multiprocessors_symbol);
   find_symbols(bindings, table);
   for (const Binding& binding : bindings) {
     Entry& entry = entries_.emplace_back();
@@ -69,7 +71,9 @@ void Intake::find_symbols(std::span<const Binding> bindings, SizeTable& table) {
   for (const From from : {From::Size, From::Stride}) {
     for (std::size_t entry = 0; entry < bindings.size(); ++entry) {
       const Binding& binding = bindings[entry];
-      if (binding.kind == Binding::Kind::Integer) offer(binding.integer, entry, From::Integer, 0);
+      if (binding.kind == Binding::Kind::Integer || binding.kind == Binding::Kind::Real) {
+        offer(binding.integer, entry, From::Integer, 0);
+      }
       if (binding.kind != Binding::Kind::Tensor) continue;
       const Layout& layout = plan_.buffers.at(binding.buffer).layout;
       const std::vector<Expr>& dims = from == From::Size ? layout.sizes : layout.strides;
@@ -124,6 +128,10 @@ void Intake::read_value(Host& host, std::size_t index, HostValue value, Reading&
     const std::optional<std::int64_t> integer = value != nullptr ? host.read_integer(value) : std::nullopt;
     if (!integer) reject(index, "a 64-bit integer", found());
     reading.integer = *integer;
+  } else if (entry.kind == Binding::Kind::Real) {
+    const std::optional<double> real = value != nullptr ? host.read_real(value) : std::nullopt;
+    if (!real) reject(index, "a float", found());
+    reading.integer = std::bit_cast<std::int64_t>(*real);
   }
 }
 

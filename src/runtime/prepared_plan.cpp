@@ -98,13 +98,16 @@ class Preparer {
         allocated_as_(plan_.buffers.size()) {}
 
   void prepare_all() {
+    if (plan_.multiprocessors_symbol >= 0) open_gpu();
     const std::vector<Guard> guards = guards_of(plan_);
     for (const Guard& guard : guards) {
       if (guard.buffer >= 0 && guard.assumed.multiple_of_16) demands_.at(guard.buffer).aligned = true;
     }
     program_.inputs.emplace(intake(nullptr));
-    program_.writes_inputs = std::ranges::any_of(
-        program_.inputs->entries(), [](const Intake::Entry& input) { return input.demands.written_by_kernel; });
+    program_.writes_inputs =
+        !plan_.declared && std::ranges::any_of(program_.inputs->entries(), [](const Intake::Entry& input) {
+          return input.demands.written_by_kernel;
+        });
     for (const Guard& guard : guards) {
       if (guard.buffer < 0) program_.size_guards.push_back({slot(guard.value), guard.assumed});
     }
@@ -153,20 +156,34 @@ class Preparer {
       const Parameter& parameter = kernel.parameters[index];
       const LaunchArgument& argument = step.arguments[index];
       if (parameter.passed_bytes() == 0) continue;
-      if (parameter.kind == Parameter::Kind::Pointer || parameter.kind == Parameter::Kind::Scalar) {
+      if (parameter.takes_buffer()) {
         const Buffer& buffer = held(argument.buffer);
         const Device device = parameter.kind == Parameter::Kind::Scalar ? Device::Cpu : kernel.device;
         FLYBACK_ASSERT(buffer.device == device, kernel.name, " cannot reach b", argument.buffer);
         elements += typical_elements(buffer.layout);
       }
-      arguments.push_back({parameter.kind, bytes_of(parameter.dtype), argument.buffer, slot(argument.value)});
+      arguments.push_back({parameter.kind, parameter.dtype, argument.buffer, slot(argument.value)});
     }
     program_.most_arguments = std::max(program_.most_arguments, arguments.size());
     if (kernel.device == Device::Cuda) {
-      return GpuLaunch{gpu_for_step().load(kernel), std::move(arguments), slot(step.work)};
+      return GpuLaunch{gpu_for_step().load(kernel),
+                       std::move(arguments),
+                       {slot(step.work), slot(step.grid_y), slot(step.grid_z)},
+                       prepare(step.maps)};
     }
     return CpuLaunch{load_cpu_kernel(kernel), std::move(arguments),     slot(step.work),
                      slot(step.grain),        slot(step.scratch_bytes), elements >= kLongKernelElements};
+  }
+
+  std::vector<MapSlots> prepare(const std::vector<TensorMap>& maps) {
+    std::vector<MapSlots> ready;
+    for (const TensorMap& map : maps) {
+      Layout layout{map.sizes, map.byte_strides, 0};
+      layout.strides.emplace_back(0);
+      ready.push_back({&map, program_.sizes.add(layout)});
+    }
+    program_.most_maps = std::max(program_.most_maps, ready.size());
+    return ready;
   }
 
   ReadyStep prepare(const MatMul& step) {
@@ -264,8 +281,12 @@ class Preparer {
   }
 
   Gpu& gpu_for_step() {
-    require_gpu();
     ++gpu_steps_;
+    return open_gpu();
+  }
+
+  Gpu& open_gpu() {
+    require_gpu();
     if (!program_.gpu) program_.gpu = Gpu::open(cuda_device_);
     return *program_.gpu;
   }

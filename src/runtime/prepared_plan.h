@@ -1,6 +1,7 @@
 // A plan, made ready to run: kernels are loaded, sizes are slots, and all that is the same on each call is decided.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -45,7 +46,7 @@ struct ReuseMemory {
 
 struct PassedArgument {
   Parameter::Kind kind;
-  int bytes;  // of an element of the buffer
+  DType dtype;
   int buffer;
   SizeSlot value;
 };
@@ -59,10 +60,16 @@ struct CpuLaunch {
   bool is_long;
 };
 
+struct MapSlots {
+  const TensorMap* map;
+  LayoutSlots layout;  // its strides count bytes
+};
+
 struct GpuLaunch {
   GpuKernel kernel;
   std::vector<PassedArgument> arguments;
-  SizeSlot blocks;
+  std::array<SizeSlot, 3> grid;
+  std::vector<MapSlots> maps;
 };
 
 struct MatMulSlots {
@@ -123,6 +130,7 @@ struct PreparedPlan {
   bool gpu_work_is_long = false;
   std::size_t gpu_matmuls = 0;
   std::size_t most_arguments = 0;
+  std::size_t most_maps = 0;
   std::size_t most_operands = 0;
   std::size_t most_results = 0;
 };

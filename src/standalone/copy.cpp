@@ -137,8 +137,8 @@ void copy_on_gpu(const Gpu& gpu, const GpuKernel& kernel, const TensorInfo& to, 
     }
     void* argument = &copy;
     const std::int64_t blocks = (copy.elements - 1) / StridedCopy::kBlockThreads + 1;
-    gpu.launch({kernel.function, kernel.code, StridedCopy::kBlockThreads}, std::min(blocks, StridedCopy::kMostBlocks),
-               &argument, stream);
+    gpu.launch({kernel.function, kernel.code, StridedCopy::kBlockThreads},
+               {std::min(blocks, StridedCopy::kMostBlocks), 1, 1}, &argument, stream);
   };
   copy_in_parts(to.data, from.data, merged_dims(to, from), bytes, StridedCopy::kMostDims, copy_part);
 }

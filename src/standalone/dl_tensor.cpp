@@ -41,7 +41,9 @@ std::string describe_dtype(DLDataType dtype) {
 DLDataType to_dlpack(DType dtype) {
   DLDataTypeCode code = is_float(dtype) ? kDLFloat : kDLInt;
   if (dtype == DType::Bool) code = kDLBool;
-  if (dtype == DType::UInt8) code = kDLUInt;
+  if (dtype == DType::UInt8 || (dtype >= DType::UInt16 && dtype <= DType::UInt64)) code = kDLUInt;
+  if (dtype == DType::Float8E4M3) code = kDLFloat8_e4m3fn;
+  if (dtype == DType::Float8E5M2) code = kDLFloat8_e5m2;
   if (dtype == DType::BFloat16) code = kDLBfloat;
   return {static_cast<std::uint8_t>(code), static_cast<std::uint8_t>(8 * bytes_of(dtype)), 1};
 }

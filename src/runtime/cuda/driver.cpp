@@ -31,6 +31,9 @@ CudaDriver open_system_driver() {
   library.require("cuModuleLoadData", driver.load_module);
   library.require("cuModuleGetFunction", driver.get_function);
   library.require("cuLaunchKernel", driver.launch_kernel);
+  library.require("cuLaunchKernelEx", driver.launch_with_attributes);
+  library.require("cuFuncSetAttribute", driver.set_function_attribute);
+  library.require("cuTensorMapEncodeTiled", driver.encode_tensor_map);
   library.require("cuMemAlloc_v2", driver.allocate);
   library.require("cuMemFree_v2", driver.free);
   library.require("cuMemHostAlloc", driver.allocate_pinned);

@@ -1,7 +1,9 @@
 // The CUDA driver's functions, with the few types and constants that they need. The values are those of cuda.h.
 #pragma once
 
+#include <array>
 #include <cstddef>
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -30,6 +32,35 @@ struct CudaDriver {
   static constexpr int kComputeCapabilityMajor = 75;
   static constexpr int kComputeCapabilityMinor = 76;
 
+  static constexpr int kMostDynamicSharedBytes = 8;
+  static constexpr int kAllowsLargeClusters = 14;
+
+  struct LaunchAttribute {
+    enum Id : int {
+      Cooperative = 2,
+      Cluster = 4,
+      ClusterScheduling = 5,
+      EarlyStart = 6
+    };  // NOLINT(performance-enum-size)
+    Id id;
+    alignas(8) std::array<unsigned, 16> value;
+  };
+  static constexpr unsigned kSpreadClusters = 1;
+
+  struct LaunchConfig {
+    std::array<unsigned, 3> grid;
+    std::array<unsigned, 3> block;
+    unsigned shared_bytes;
+    void* stream;
+    const LaunchAttribute* attributes;
+    unsigned attribute_count;
+  };
+
+  struct alignas(128) EncodedMap {
+    std::array<std::uint64_t, 16> opaque;
+  };
+  static constexpr int kPromoteTo128Bytes = 2;
+
   static constexpr int kCaptureModeRelaxed = 2;
   static constexpr unsigned kPinnedAndMapped = 2;
 
@@ -49,6 +80,13 @@ struct CudaDriver {
   Result (*launch_kernel)(Function function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                           unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream, void** arguments,
                           void** extra) = nullptr;
+  Result (*launch_with_attributes)(const LaunchConfig* config, Function function, void** arguments,
+                                   void** extra) = nullptr;
+  Result (*set_function_attribute)(Function function, int attribute, int value) = nullptr;
+  Result (*encode_tensor_map)(EncodedMap* map, int element_type, unsigned rank, void* base, const std::uint64_t* sizes,
+                              const std::uint64_t* byte_strides, const std::uint32_t* box,
+                              const std::uint32_t* element_strides, int interleave, int swizzle, int promotion,
+                              int fill) = nullptr;
 
   // A CUdeviceptr is a 64-bit integer, which is passed as a pointer is.
   using Copy = Result (*)(void* to, const void* from, std::size_t bytes, void* stream);

@@ -1,17 +1,35 @@
 #include "runtime/cuda/gpu.h"
 
-#include <limits>
 #include <map>
+#include <span>
 
 #include "support/error.h"
 
 namespace flyback {
 namespace {
 
-constexpr std::int64_t kMostBlocks = std::numeric_limits<std::int32_t>::max();
+// A kernel must ask for more than these.
+constexpr int kUsualSharedBytes = 48 * 1024;
+constexpr int kPortableClusterBlocks = 8;
 
 std::mutex open_gpus_mutex;
 std::map<int, std::shared_ptr<Gpu>> open_gpus;
+
+int cluster_blocks(const LaunchNeeds& needs) { return needs.cluster[0] * needs.cluster[1] * needs.cluster[2]; }
+
+// Returns how many of `attributes` it set.
+unsigned describe_needs(const LaunchNeeds& needs, std::span<CudaDriver::LaunchAttribute> attributes) {
+  using Attribute = CudaDriver::LaunchAttribute;
+  unsigned count = 0;
+  if (cluster_blocks(needs) > 1) {
+    const auto side = [&](int axis) { return static_cast<unsigned>(needs.cluster[axis]); };
+    attributes[count++] = {Attribute::Cluster, {side(0), side(1), side(2)}};
+    attributes[count++] = {Attribute::ClusterScheduling, {CudaDriver::kSpreadClusters}};
+  }
+  if (needs.is_cooperative) attributes[count++] = {Attribute::Cooperative, {1}};
+  if (needs.starts_early) attributes[count++] = {Attribute::EarlyStart, {1}};
+  return count;
+}
 
 }  // namespace
 
@@ -31,6 +49,8 @@ Gpu::Gpu(int ordinal) : driver_(cuda_driver()) {
   CudaDriver::DeviceId device = 0;
   driver_.check(driver_.get_device(&device, ordinal), concat("find cuda:", ordinal));
   driver_.check(driver_.retain_primary_context(&context_, device), concat("open cuda:", ordinal));
+  driver_.check(driver_.get_device_attribute(&multiprocessors_, CudaDriver::kMultiprocessorCount, device),
+                concat("query cuda:", ordinal));
 }
 
 GpuKernel Gpu::load(const KernelCode& kernel) {
@@ -47,16 +67,38 @@ GpuKernel Gpu::load(const KernelCode& kernel) {
   }
   GpuKernel result{nullptr, &kernel, static_cast<unsigned>(kernel.block_threads)};
   driver_.check(driver_.get_function(&result.function, module, kernel.name.c_str()), action);
+  // Static shared memory counts towards the usual limit too, so this does not wait until the dynamic part is over it.
+  if (const int bytes = kernel.needs.shared_bytes; bytes > kUsualSharedBytes / 2) {
+    driver_.check(driver_.set_function_attribute(result.function, CudaDriver::kMostDynamicSharedBytes, bytes),
+                  concat("give the GPU kernel ", kernel.name, " ", bytes, " bytes of shared memory"));
+  }
+  if (cluster_blocks(kernel.needs) > kPortableClusterBlocks) {
+    driver_.check(driver_.set_function_attribute(result.function, CudaDriver::kAllowsLargeClusters, 1), action);
+  }
   return result;
 }
 
-void Gpu::launch(const GpuKernel& kernel, std::int64_t blocks, void** arguments, void* stream) const {
-  if (blocks > kMostBlocks) {
-    throw InputError(concat("the tensors are too large for ", kernel.code->name, ": it needs ", blocks,
-                            " blocks, and a GPU takes at most ", kMostBlocks));
+void Gpu::launch(const GpuKernel& kernel, const Grid& grid, void** arguments, void* stream) const {
+  const LaunchNeeds& needs = kernel.code->needs;
+  std::array<CudaDriver::LaunchAttribute, 4> attributes;
+  CudaDriver::LaunchConfig config{{},
+                                  {kernel.block_threads, 1, 1},
+                                  static_cast<unsigned>(needs.shared_bytes),
+                                  stream,
+                                  attributes.data(),
+                                  describe_needs(needs, attributes)};
+  for (std::size_t axis = 0; axis < grid.size(); ++axis) {
+    if (grid[axis] > kLargestGrid[axis]) {
+      throw InputError(concat("the tensors are too large for ", kernel.code->name, ": it needs ", grid[axis],
+                              " blocks along ", "xyz"[axis], ", and a GPU takes at most ", kLargestGrid[axis]));
+    }
+    config.grid[axis] = static_cast<unsigned>(grid[axis]);
   }
-  const CudaDriver::Result result = driver_.launch_kernel(kernel.function, static_cast<unsigned>(blocks), 1, 1,
-                                                          kernel.block_threads, 1, 1, 0, stream, arguments, nullptr);
+  const CudaDriver::Result result =
+      config.attribute_count > 0
+          ? driver_.launch_with_attributes(&config, kernel.function, arguments, nullptr)
+          : driver_.launch_kernel(kernel.function, config.grid[0], config.grid[1], config.grid[2], kernel.block_threads,
+                                  1, 1, config.shared_bytes, stream, arguments, nullptr);
   if (result != CudaDriver::kSuccess) driver_.fail(result, "launch " + kernel.code->name);
 }
 

@@ -1,6 +1,7 @@
 // One GPU, as every plan in the process shares it.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <mutex>
@@ -19,6 +20,8 @@ struct GpuKernel {
   unsigned block_threads = 0;
 };
 
+using Grid = std::array<std::int64_t, 3>;
+
 // It works in the device's primary context, which is the one that PyTorch uses. What it loads stays for the life of the
 // process, since a captured CUDA graph may refer to it.
 class Gpu {
@@ -30,12 +33,13 @@ class Gpu {
 
   [[nodiscard]] const CudaDriver& driver() const { return driver_; }
   [[nodiscard]] CudaDriver::Context context() const { return context_; }
+  [[nodiscard]] int multiprocessors() const { return multiprocessors_; }
 
   // Loads each distinct binary once. `kernel` must outlive the result.
   GpuKernel load(const KernelCode& kernel);
 
   // These need the context to be current.
-  void launch(const GpuKernel& kernel, std::int64_t blocks, void** arguments, void* stream) const;
+  void launch(const GpuKernel& kernel, const Grid& grid, void** arguments, void* stream) const;
   CublasLt::Handle cublas_handle();
 
  private:
@@ -43,6 +47,7 @@ class Gpu {
 
   const CudaDriver& driver_;
   CudaDriver::Context context_ = nullptr;
+  int multiprocessors_ = 0;
   std::mutex mutex_;
   std::unordered_map<std::string, CudaDriver::Module> modules_;
   CublasLt::Handle cublas_handle_ = nullptr;

@@ -1,6 +1,7 @@
 // A CUDA driver that runs no kernels and records what it is asked. Its memory is the CPU's.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <cstdio>
@@ -9,6 +10,7 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -25,7 +27,20 @@ struct RecordedLaunch {
   unsigned threads = 0;
   void* stream = nullptr;
   int device = -1;                       // whose context was current
-  std::vector<std::uint64_t> arguments;  // each zero-extended, if the kernel was declared
+  std::vector<std::uint64_t> arguments;  // each zero-extended, if the kernel was declared; of a map, its base
+  std::array<unsigned, 3> grid{};
+  LaunchNeeds needs = {};  // as the launch gave them
+};
+
+// Innermost first, as the driver takes them.
+struct RecordedMap {
+  void* base = nullptr;
+  std::vector<std::uint64_t> sizes;
+  std::vector<std::uint64_t> byte_strides;
+  std::vector<std::uint32_t> box;
+  int element_type = 0;
+  int swizzle = 0;
+  int fill = 0;
 };
 
 // It stands in for the system's driver while it lives, and must outlive the executors made meanwhile. It has two GPUs.
@@ -53,6 +68,7 @@ class RecordingDriver {
   int modules_loaded = 0;
   std::vector<std::string> images;  // each module's, up to its first null byte
   std::vector<RecordedLaunch> launches;
+  std::vector<RecordedMap> maps;
   int allocations = 0;
   std::size_t allocated_bytes = 0;
   std::size_t uploaded_bytes = 0;
@@ -98,6 +114,7 @@ class RecordingDriver {
   struct Function {
     std::string name;
     int device;
+    unsigned most_shared_bytes = 48 * 1024;
   };
 
   // A context or a module is its device's ordinal, plus one so that null is none.
@@ -152,21 +169,52 @@ class RecordingDriver {
       self->functions_.push_back({name, device_of(module)});
       return give(function, reinterpret_cast<CudaDriver::Function>(&self->functions_.back()));
     };
-    table_.launch_kernel = [](CudaDriver::Function handle, unsigned grid_x, unsigned grid_y, unsigned grid_z,
-                              unsigned block_x, unsigned block_y, unsigned block_z, unsigned, void* stream,
-                              void** arguments, void**) {
-      const Function& function = *reinterpret_cast<Function*>(handle);
-      if (function.device != current_device) return kInvalidContext;
-      if (self->launch_result != 0) return self->launch_result;
-      RecordedLaunch launch{function.name, grid_x * grid_y * grid_z, block_x * block_y * block_z,
-                            stream,        current_device,           {}};
-      if (self->on_launch) self->on_launch(launch, arguments);
-      for (const int bytes : self->signatures[function.name]) {
-        std::memcpy(&launch.arguments.emplace_back(0), *arguments++, bytes);
-      }
-      self->launches.push_back(launch);
-      return CudaDriver::kSuccess;
+    table_.set_function_attribute = [](CudaDriver::Function handle, int attribute, int value) {
+      if (attribute != CudaDriver::kMostDynamicSharedBytes) return CudaDriver::kSuccess;
+      if (value > 227 * 1024) return kInvalidValue;
+      return give(&reinterpret_cast<Function*>(handle)->most_shared_bytes, static_cast<unsigned>(value));
     };
+    table_.launch_with_attributes = launch;
+    table_.launch_kernel = [](CudaDriver::Function handle, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                              unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream,
+                              void** arguments, void**) {
+      const CudaDriver::LaunchConfig config{
+          {grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared_bytes, stream, nullptr, 0};
+      return launch(&config, handle, arguments, nullptr);
+    };
+    table_.encode_tensor_map = [](CudaDriver::EncodedMap* map, int type, unsigned rank, void* base,
+                                  const std::uint64_t* sizes, const std::uint64_t* strides, const std::uint32_t* box,
+                                  const std::uint32_t*, int, int swizzle, int, int fill) {
+      if (current_device < 0) return kInvalidContext;
+      if (reinterpret_cast<std::uintptr_t>(base) % 16 != 0) return kInvalidValue;
+      self->maps.push_back(
+          {base, {sizes, sizes + rank}, {strides, strides + rank - 1}, {box, box + rank}, type, swizzle, fill});
+      return give(map, {{reinterpret_cast<std::uintptr_t>(base)}});
+    };
+  }
+
+  static CudaDriver::Result launch(const CudaDriver::LaunchConfig* config, CudaDriver::Function handle,
+                                   void** arguments, void**) {
+    using Attribute = CudaDriver::LaunchAttribute;
+    const Function& function = *reinterpret_cast<Function*>(handle);
+    if (function.device != current_device) return kInvalidContext;
+    if (config->shared_bytes > function.most_shared_bytes) return kInvalidValue;
+    if (self->launch_result != 0) return self->launch_result;
+    const auto all = [](const std::array<unsigned, 3>& sides) { return sides[0] * sides[1] * sides[2]; };
+    RecordedLaunch launch{function.name, all(config->grid), all(config->block), config->stream, current_device, {},
+                          config->grid};
+    launch.needs.shared_bytes = static_cast<int>(config->shared_bytes);
+    for (const auto& [id, value] : std::span(config->attributes, config->attribute_count)) {
+      if (id == Attribute::Cluster) std::copy_n(value.begin(), 3, launch.needs.cluster.begin());
+      launch.needs.is_cooperative |= id == Attribute::Cooperative && value[0] == 1;
+      launch.needs.starts_early |= id == Attribute::EarlyStart && value[0] == 1;
+    }
+    if (self->on_launch) self->on_launch(launch, arguments);
+    for (const int bytes : self->signatures[function.name]) {
+      std::memcpy(&launch.arguments.emplace_back(0), *arguments++, std::min(bytes, 8));
+    }
+    self->launches.push_back(launch);
+    return CudaDriver::kSuccess;
   }
 
   void fill_memory() {
