@@ -1,0 +1,26 @@
+"""The adapter to Triton: the only code that names anything private of Triton's.
+
+It tests for features, never for version numbers. Importing it imports neither Triton nor PyTorch.
+"""
+
+from flyback._triton.building import build
+from flyback._triton.descriptors import Descriptor, descriptor_api, host_descriptor
+from flyback._triton.driver import without_gpu
+from flyback._triton.installation import is_installed, version
+from flyback._triton.kernels import Formal, formals, jit_cache_size, jit_function, name_of, source_of
+
+__all__ = [
+    "Descriptor",
+    "Formal",
+    "build",
+    "descriptor_api",
+    "formals",
+    "host_descriptor",
+    "is_installed",
+    "jit_cache_size",
+    "jit_function",
+    "name_of",
+    "source_of",
+    "version",
+    "without_gpu",
+]
