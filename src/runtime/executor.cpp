@@ -12,6 +12,7 @@
 #include "runtime/cuda/matmul.h"
 #include "runtime/cuda/staggered_matmul.h"
 #include "runtime/cuda/tensor_map.h"
+#include "runtime/kernel_set.h"
 #include "runtime/overlap.h"
 #include "runtime/prepared_plan.h"
 #include "support/error.h"
@@ -84,7 +85,6 @@ class Executor::Run {
     if (inputs.size() != program_.plan->inputs.size()) {
       throw InputError(concat("expected ", program_.plan->inputs.size(), " inputs, but got ", inputs.size()));
     }
-    FLYBACK_ASSERT(outputs.size() == program_.outputs.size(), "the plan has ", program_.outputs.size(), " outputs");
     program_.inputs->read(host_, inputs, frame_->readings, frame_->sizes);
     if (program_.writes_inputs) separate_inputs();
     if (!guards_hold()) {
@@ -92,13 +92,20 @@ class Executor::Run {
       return false;
     }
     admit(*program_.inputs, inputs);
-    for (const ReadyStep& step : program_.steps) {
-      ++steps_begun_;
-      std::visit([this](const auto& kind) { perform(kind); }, step);
-    }
-    make_outputs(outputs);
-    for (const int buffer : program_.unreleased) release(frame_->buffers[buffer].owner);
+    perform_steps(outputs);
     return true;
+  }
+
+  void execute_checked(std::span<const KernelArgument> arguments, Dims symbols, std::span<HostValue> outputs) {
+    for (int symbol = 0; symbol < program_.plan->symbol_count; ++symbol) {
+      frame_->sizes.set_symbol(symbol, symbols[symbol]);
+    }
+    frame_->sizes.evaluate(0);
+    for (std::size_t index = 0; index < arguments.size(); ++index) {
+      if (arguments[index].kind != Binding::Kind::Tensor) continue;
+      frame_->buffers[program_.plan->inputs[index].buffer] = {nullptr, arguments[index].tensor.data};
+    }
+    perform_steps(outputs);
   }
 
   void abandon(std::span<HostValue> inputs, std::span<HostValue> outputs) noexcept {
@@ -113,6 +120,16 @@ class Executor::Run {
   [[nodiscard]] std::int64_t size(SizeSlot slot) const { return frame_->sizes[slot]; }
   [[nodiscard]] Dims sizes(const LayoutSlots& layout) const { return frame_->sizes.sizes(layout); }
   [[nodiscard]] Dims strides(const LayoutSlots& layout) const { return frame_->sizes.strides(layout); }
+
+  void perform_steps(std::span<HostValue> outputs) {
+    FLYBACK_ASSERT(outputs.size() == program_.outputs.size(), "the plan has ", program_.outputs.size(), " outputs");
+    for (const ReadyStep& step : program_.steps) {
+      ++steps_begun_;
+      std::visit([this](const auto& kind) { perform(kind); }, step);
+    }
+    make_outputs(outputs);
+    for (const int buffer : program_.unreleased) release(frame_->buffers[buffer].owner);
+  }
 
   // Values that enter the plan.
 
@@ -408,6 +425,18 @@ bool Executor::run(Host& host, std::span<HostValue> inputs, std::span<HostValue>
     return run.execute(inputs, outputs, observed);
   } catch (...) {
     run.abandon(inputs, outputs);
+    throw;
+  }
+}
+
+void Executor::run_checked(Host& host, std::span<const KernelArgument> arguments, std::span<const std::int64_t> symbols,
+                           std::span<HostValue> outputs) const {
+  std::size_t steps_begun = 0;
+  Run run(*this, host, steps_begun);
+  try {
+    run.execute_checked(arguments, symbols, outputs);
+  } catch (...) {
+    run.abandon({}, outputs);
     throw;
   }
 }

@@ -11,6 +11,7 @@
 
 namespace flyback {
 
+struct KernelArgument;
 struct PreparedPlan;
 
 // Any number of runs may be under way at once, on several threads or from within a host call.
@@ -29,6 +30,10 @@ class Executor {
   // `steps_begun` says how far the run went.
   bool run(Host& host, std::span<HostValue> inputs, std::span<HostValue> outputs, Facts* observed = nullptr,
            std::size_t* steps_begun = nullptr) const;
+
+  // For a Declared plan, whose KernelGuard has passed `arguments` and set `symbols`. It holds no reference to them.
+  void run_checked(Host& host, std::span<const KernelArgument> arguments, std::span<const std::int64_t> symbols,
+                   std::span<HostValue> outputs) const;
 
  private:
   struct Frame;

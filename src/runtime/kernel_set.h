@@ -21,9 +21,13 @@ struct KernelArgument {
   std::int64_t integer = 0;  // of a Real, the bits of a double
 };
 
+KernelArgument read_argument(Host& host, HostValue value);
+
 // Any number of threads may use it at once.
 class KernelSet {
  public:
+  static constexpr int kMostDevices = 64;
+
   // Each plan is Declared. One with no steps serves only to be asked. This needs no GPU, and loads nothing.
   explicit KernelSet(std::vector<std::shared_ptr<const Plan>> plans);
   KernelSet(KernelSet&&) noexcept;
@@ -41,6 +45,11 @@ class KernelSet {
   // Runs the plan that choose() gave for these inputs, as Executor::run does, and loads it on that GPU first if need
   // be.
   void run(int index, int cuda_device, Host& host, std::span<HostValue> inputs, std::span<HostValue> outputs) const;
+
+  // choose() and run() in one, which checks only once. The caller keeps the arguments' tensors alive, and their
+  // addresses are real. `outputs` has room for any plan's. Returns the plan that ran, or -1.
+  int launch(std::span<const KernelArgument> arguments, int cuda_device, int multiprocessors, Host& host,
+             std::span<HostValue> outputs) const;
 
  private:
   struct State;

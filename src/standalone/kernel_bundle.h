@@ -21,6 +21,7 @@ class KernelBundle {
 
   // A model's bundle is a BundleError. This needs no GPU.
   explicit KernelBundle(const std::filesystem::path& path);
+  explicit KernelBundle(std::shared_ptr<const BundleFile> file);
   KernelBundle(const KernelBundle&) = delete;
   KernelBundle& operator=(const KernelBundle&) = delete;
   ~KernelBundle();

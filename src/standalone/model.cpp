@@ -25,23 +25,12 @@ void load_libraries(LoadedModel& model) {
   }
 }
 
-// The driver tells PTX from a cubin by its content.
-void switch_to_ptx(KernelCode& kernel) { kernel.binary = std::move(kernel.ptx); }
-
 void load_kernels(LoadedModel& model) {
-  for (const BundledPlan& bundled : model.variant().plans) {
-    // The model owns the bundle's plans, and outlives its executors.
-    std::shared_ptr<const Plan> plan(std::shared_ptr<void>(), &bundled.plan);
-    if (model.choice.uses_ptx) {
-      const auto copy = std::make_shared<Plan>(bundled.plan);
-      std::ranges::for_each(copy->kernels, switch_to_ptx);
-      plan = copy;
-    }
-    model.executors.push_back(std::make_unique<const Executor>(plan, model.choice.cuda_device));
-    for (const KernelCode& kernel : plan->kernels) {
-      model.reports_faults |= std::ranges::count(kernel.parameters, Parameter::Kind::Faults, &Parameter::kind) > 0;
-    }
+  for (std::size_t index = 0; index < model.variant().plans.size(); ++index) {
+    model.executors.push_back(
+        std::make_unique<const Executor>(plan_to_run(model.choice, index), model.choice.cuda_device));
   }
+  model.reports_faults = reports_faults(model.variant());
   if (!model.gpu) return;
   model.copy_code = model.variant().strided_copy;
   if (model.choice.uses_ptx) switch_to_ptx(model.copy_code);

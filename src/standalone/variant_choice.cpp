@@ -15,11 +15,21 @@ constexpr int kHopper = 90;  // built as sm_90a, which runs on nothing else
 
 bool is_for_gpu(const Variant& variant) { return variant.target.compute_capability != 0; }
 
+template <class Predicate>
+bool any_kernel(const Variant& variant, Predicate predicate) {
+  return std::ranges::any_of(
+      variant.plans, [&](const BundledPlan& each) { return std::ranges::any_of(each.plan.kernels, predicate); });
+}
+
+bool needs_exact_chip(const Variant& variant) {
+  return any_kernel(variant, [](const KernelCode& kernel) { return kernel.needs.needs_exact_chip; });
+}
+
+// Whether a later generation of GPUs can build it from PTX.
 bool has_ptx(const Variant& variant) {
-  const auto plan_has_ptx = [](const BundledPlan& bundled) {
-    return std::ranges::none_of(bundled.plan.kernels, [](const KernelCode& kernel) { return kernel.ptx.empty(); });
-  };
-  return !variant.strided_copy.ptx.empty() && std::ranges::all_of(variant.plans, plan_has_ptx);
+  const auto lacks_ptx = [](const KernelCode& kernel) { return kernel.ptx.empty(); };
+  const bool copies = variant.plans.empty() || !variant.plans.front().plan.declared;
+  return !needs_exact_chip(variant) && !any_kernel(variant, lacks_ptx) && !(copies && lacks_ptx(variant.strided_copy));
 }
 
 std::string describe_target(const Variant& variant) {
@@ -53,15 +63,9 @@ VariantChoice choose_for_gpu(const Bundle& bundle, int ordinal, std::vector<std:
     return {};
   }
   findings.push_back(concat("cuda:", ordinal, " is sm_", found));
-  const Variant* with_cubins = best(bundle, [&](const Variant& variant) {
-    const int built = variant.target.compute_capability;
-    return built == found || (built != kHopper && built / 10 == found / 10 && built < found);
-  });
-  if (with_cubins != nullptr) return {with_cubins, ordinal};
-  const auto fits_as_ptx = [&](const Variant& variant) {
-    return is_for_gpu(variant) && variant.target.compute_capability < found && has_ptx(variant);
-  };
-  return {best(bundle, fits_as_ptx), ordinal, true};
+  VariantChoice choice = choose_for_capability(bundle, found);
+  choice.cuda_device = ordinal;
+  return choice;
 }
 
 int read_ordinal(std::string_view device) {
@@ -76,6 +80,35 @@ int read_ordinal(std::string_view device) {
 }
 
 }  // namespace
+
+VariantChoice choose_for_capability(const Bundle& bundle, int capability) {
+  const Variant* with_cubins = best(bundle, [&](const Variant& variant) {
+    const int built = variant.target.compute_capability;
+    if (!is_for_gpu(variant) || built > capability || built / 10 != capability / 10) return false;
+    return built == capability || (built != kHopper && !needs_exact_chip(variant));
+  });
+  if (with_cubins != nullptr) return {with_cubins};
+  const auto fits_as_ptx = [&](const Variant& variant) {
+    return is_for_gpu(variant) && variant.target.compute_capability < capability && has_ptx(variant);
+  };
+  return {best(bundle, fits_as_ptx), -1, true};
+}
+
+std::string describe_targets(const Bundle& bundle) { return join(bundle.variants, ", ", describe_target); }
+
+bool reports_faults(const Variant& variant) {
+  return any_kernel(variant, [](const KernelCode& kernel) {
+    return std::ranges::count(kernel.parameters, Parameter::Kind::Faults, &Parameter::kind) > 0;
+  });
+}
+
+std::shared_ptr<const Plan> plan_to_run(const VariantChoice& choice, std::size_t index) {
+  const Plan& plan = choice.variant->plans.at(index).plan;
+  if (!choice.uses_ptx) return {std::shared_ptr<void>(), &plan};
+  const auto copy = std::make_shared<Plan>(plan);
+  std::ranges::for_each(copy->kernels, switch_to_ptx);
+  return copy;
+}
 
 VariantChoice choose_variant(const Bundle& bundle, std::string_view device, CpuIsa isa) {
   std::vector<std::string> findings;
@@ -92,8 +125,7 @@ VariantChoice choose_variant(const Bundle& bundle, std::string_view device, CpuI
   }
   if (choice.variant != nullptr) return choice;
   throw ToolchainError(concat("the bundle cannot run", device.empty() ? " here" : concat(" on ", device),
-                              ": it has code for ", join(bundle.variants, ", ", describe_target), ", but ",
-                              join(findings, "; and ")));
+                              ": it has code for ", describe_targets(bundle), ", but ", join(findings, "; and ")));
 }
 
 }  // namespace flyback

@@ -22,7 +22,7 @@ struct DeviceDescription {
   Target target;
 };
 
-DeviceDescription describe_device(const CudaDriver& driver, int ordinal) {
+DeviceDescription query_device(const CudaDriver& driver, int ordinal) {
   if (const int count = device_count(driver); ordinal < 0 || ordinal >= count) {
     throw InputError(concat("there is no cuda:", ordinal, ": the number of GPUs that this process sees is ", count));
   }
@@ -42,12 +42,17 @@ DeviceDescription describe_device(const CudaDriver& driver, int ordinal) {
   target.compute_capability =
       10 * attribute(CudaDriver::kComputeCapabilityMajor) + attribute(CudaDriver::kComputeCapabilityMinor);
   target.multiprocessors = attribute(CudaDriver::kMultiprocessorCount);
-  if (target.compute_capability < kOldestCapability) {
-    throw ToolchainError(concat(name.data(), " (sm_", target.compute_capability,
+  return {name.data(), target};
+}
+
+DeviceDescription describe_device(const CudaDriver& driver, int ordinal) {
+  DeviceDescription device = query_device(driver, ordinal);
+  if (device.target.compute_capability < kOldestCapability) {
+    throw ToolchainError(concat(device.name, " (sm_", device.target.compute_capability,
                                 ") is not supported: flyback needs sm_", kOldestCapability,
                                 " or newer. Use a newer GPU, the CPU or another backend."));
   }
-  return {name.data(), target};
+  return device;
 }
 
 template <class Describe>
@@ -62,6 +67,8 @@ std::string line(const std::string& subject, Describe describe) {
 }  // namespace
 
 Target cuda_target(int ordinal) { return describe_device(cuda_driver(), ordinal).target; }
+
+Target any_cuda_target(int ordinal) { return query_device(cuda_driver(), ordinal).target; }
 
 std::vector<std::string> describe_cuda_runtime() {
   int count = 0;
