@@ -79,6 +79,7 @@ class AtenGraph:
     def add_node(
         self, op: str, names: Sequence[str], arguments: list[Any], results: Sequence[ValueRef], mutates: bool, /
     ) -> None: ...
+    def mark_user_kernel(self, node: int, launch: Any, /) -> None: ...
     def mark_view_of_input(self, output: int, input: int, /) -> None: ...
     def add_output(self, output: int | Expr | ValueRef | None) -> None: ...
 
@@ -139,6 +140,52 @@ class TritonBinary:
     descriptors: list[DescriptorForm]
 
 def cubin_parameter_bytes(cubin: bytes, kernel: str, /) -> list[int]: ...
+
+class DeclaredVariant:
+    """One variant of a declared kernel. The inputs are added before the outputs."""
+
+    name: str
+    grid: list[Expr]
+    def add_symbol(self, is_signed: bool, /) -> Expr: ...
+    def multiprocessors(self) -> Expr: ...
+    def add_tensor(
+        self, name: str, dtype: DType, sizes: list[Expr], strides: list[Expr], written: bool, is_output: bool, /
+    ) -> None: ...
+    def add_scalar(self, name: str, value: Expr, is_real: bool, /) -> None: ...
+    def add_argument(
+        self,
+        name: str,
+        kind: ParameterKind,
+        *,
+        tensor: int = -1,
+        value: Expr | None = None,
+        annotation: DType | None = None,
+        may_align: bool = False,
+        may_fold: bool = False,
+        may_narrow: bool = False,
+        multiple_of_16: bool = False,
+        equal_to_1: bool = False,
+    ) -> None: ...
+    def require(self, margin: Expr, text: str, /) -> None: ...
+    def specialisation(self) -> list[Parameter]: ...
+
+class DeclaredPlans:
+    def add(self, variant: DeclaredVariant, binary: TritonBinary, capability: int, /) -> None: ...
+    def add_to_ask(self, variant: DeclaredVariant, /) -> None: ...
+    def __len__(self) -> int: ...
+
+def gpu_capability(target: str | None) -> int:
+    """0 for a CPU. With no target, that of this machine's first GPU."""
+
+def write_kernel(
+    path: Path,
+    producer: str,
+    kernel: str,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    targets: Sequence[tuple[int, DeclaredPlans]],
+    /,
+) -> None: ...
 
 class CompiledGraph:
     _boxed_call: bool
