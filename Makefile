@@ -16,7 +16,7 @@ LIBRARY_FOLDERS := import glob, sys, sysconfig; \
   print(":".join([*glob.glob(sysconfig.get_path("platlib") + "/nvidia/*/lib"), sys.prefix + "/lib"]))
 
 .PHONY: demo install test test-cpp test-python test-slow test-package conformance random-programs
-.PHONY: test-threads fuzz bench lint lint-cpp lint-python format clean
+.PHONY: test-triton test-some-tritons test-threads fuzz bench lint lint-cpp lint-python format clean
 .NOTPARALLEL:
 
 demo: install
@@ -27,7 +27,7 @@ install: $(VENV)/.has-build
 	@echo "Building flyback. The first time takes several minutes, and downloads PyTorch."
 	$(PIP) --no-build-isolation --config-settings=build-dir=$(BUILD)/python --editable '.[examples]'
 
-test: test-cpp test-python
+test: test-cpp test-python test-some-tritons
 
 # The test group brings PyTorch, whose wheels bring NVRTC, and oneDNN.
 test-cpp: $(VENV)/.has-build $(VENV)/.has-test
@@ -38,6 +38,14 @@ test-cpp: $(VENV)/.has-build $(VENV)/.has-test
 
 test-python: $(VENV)/.has-test install
 	$(RUN) -m pytest -n 2 tests/python
+
+# Every minor version of Triton from 3.1 on, at a few hundred MB each.
+test-triton: $(VENV)/.has-test install
+	$(RUN) tests/triton/run_versions.py --folder $(BUILD)/triton --workers $(JOBS)
+
+# One for each way that Triton has taken a kernel's signature, and the one that came with PyTorch.
+test-some-tritons: $(VENV)/.has-test install
+	$(RUN) tests/triton/run_versions.py --folder $(BUILD)/triton --workers $(JOBS) installed 3.1 3.2 3.3
 
 test-slow: $(VENV)/.has-test install
 	$(RUN) -m pytest -n 2 -m slow tests/python
