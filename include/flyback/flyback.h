@@ -1,4 +1,5 @@
-/* Runs a bundle from C, with no Python and no libtorch. Link to libflyback_runtime.
+/* Runs a bundle from C, with no Python and no libtorch. It may be a model's or a Triton kernel's. Link to
+ * libflyback_runtime.
  *
  * No function throws. One that fails returns a status other than FLYBACK_OK, leaves its results null, and sets the
  * message that flyback_last_error() gives. Later versions only add functions, and fields at the end of the options.
@@ -60,11 +61,12 @@ FLYBACK_API const char* flyback_output_name(const flyback_model* model, size_t i
 FLYBACK_API flyback_status flyback_input_index(const flyback_model* model, const char* name, size_t* index);
 
 typedef struct {
-  DLDataType dtype;
+  DLDataType dtype; /* all zeros if a kernel's variants take several */
   int32_t ndim;
   const int64_t* shape; /* -1 for a size that may vary */
   int is_integer;       /* not a tensor to the model, so it is passed on the CPU whatever the model's device */
   int is_written;       /* a run changes the caller's tensor */
+  int is_real;          /* a kernel's float, passed as a 0-d float64 tensor on the CPU */
 } flyback_input_info;
 
 /* Valid while the model is. Null if there is no such index. */
@@ -98,6 +100,9 @@ typedef struct {
 
 /* Takes the inputs in the model's order, on its device, with any strides. An integer input or output is a 0-d int64
  * tensor on the CPU. The outputs are contiguous, and the caller calls each one's deleter. `options` may be null.
+ *
+ * A kernel copies no input: a call that none of its variants takes is FLYBACK_BAD_INPUT. To give it your own outputs,
+ * pass them all after the inputs, with an `output_count` of 0.
  *
  * On a GPU it returns once the work is queued. A failed run that may have changed the instance's buffers makes later
  * runs fail until the instance is reset. A freed output's memory goes back to the run's stream, so work on any other

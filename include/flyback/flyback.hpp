@@ -122,6 +122,12 @@ class Instance {
     return outputs;
   }
 
+  // For a kernel: its inputs, and then the tensors to write its outputs to.
+  void run_into(const std::vector<DLTensor>& inputs_and_outputs, flyback_run_options options = {}) {
+    options.size = sizeof(options);
+    RuntimeError::check(flyback_run(get(), inputs_and_outputs.data(), inputs_and_outputs.size(), nullptr, 0, &options));
+  }
+
   void reset(void* stream = nullptr) { RuntimeError::check(flyback_instance_reset(get(), stream)); }
   void wait(void* stream = nullptr) { RuntimeError::check(flyback_wait(get(), stream)); }
 

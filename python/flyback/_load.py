@@ -15,14 +15,19 @@ Reader = Callable[[Any, list[Any]], None]  # Puts an argument's leaves in their 
 Builder = Callable[[list[Any]], Any]  # Makes a result of the flat outputs.
 
 
-def load(path: str | os.PathLike[str], device: object = None, verify: bool = False) -> Model:
-    """Load a bundle that `flyback.export` wrote. It holds native code, so trust it as you would a shared library.
+def load(path: str | os.PathLike[str], device: object = None, verify: bool = False) -> Model | _core.Kernel:
+    """Load a model's bundle or a Triton kernel's. It holds native code, so trust it as you would a shared library.
 
     ``device`` is ``"cpu"``, ``"cuda"``, ``"cuda:1"`` or a ``torch.device``. By default the model starts on ``cuda:0``
     if it can run there, else on the CPU, and follows PyTorch tensors to any device that the bundle has code for.
     ``verify`` reads every weight, to check it against its checksum.
+
+    A kernel takes PyTorch's CUDA tensors and Python's numbers, by position or by name, and runs on the tensors' GPU
+    and its current stream. It makes its outputs unless it is given them all, and returns one, a tuple of them or None.
     """
-    model = _core.load_model(os.fspath(path), None if device is None else str(device), bool(verify))
+    model = _core.load_bundle(os.fspath(path), None if device is None else str(device), bool(verify))
+    if isinstance(model, _core.Kernel):
+        return model
     try:
         signature = _Signature(json.loads(model.signature))
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:

@@ -22,8 +22,10 @@
 #include <utility>
 #include <vector>
 
+#include "bindings/loaded_kernel.h"
 #include "bundle/describe.h"
 #include "bundle/file.h"
+#include "standalone/variant_choice.h"
 #include "support/error.h"
 
 namespace flyback {
@@ -59,15 +61,6 @@ auto call_runtime(const Calls& calls) {
   }
 }
 
-bool reports_faults(const Variant& variant) {
-  const auto is_faults = [](const Parameter& parameter) { return parameter.kind == Parameter::Kind::Faults; };
-  return std::ranges::any_of(variant.plans, [&](const BundledPlan& bundled) {
-    return std::ranges::any_of(bundled.plan.kernels, [&](const KernelCode& kernel) {
-      return std::ranges::any_of(kernel.parameters, is_faults);
-    });
-  });
-}
-
 struct Input {
   std::string name;
   bool is_integer = false;
@@ -77,10 +70,8 @@ struct Input {
 // A bundle, loaded on each device that it has been called on. No method needs the GIL.
 class LoadedModel {
  public:
-  LoadedModel(const fs::path& path, const std::optional<std::string>& device, bool verify)
+  LoadedModel(const fs::path& path, const Bundle& bundle, const std::optional<std::string>& device, bool verify)
       : path_(fs::absolute(path)), written_(time_written()), follows_inputs_(!device) {
-    const BundleFile file(path);
-    const Bundle& bundle = file.bundle();
     signature = bundle.signature;
     output_count = bundle.outputs.size();
     has_state = std::ranges::any_of(bundle.storages, &Storage::is_state);
@@ -396,9 +387,12 @@ class LoadedInstance {
 void bind_loaded_model(nb::module_& module) {
   nb::class_<LoadedModel>(module, "LoadedModel").def_ro("signature", &LoadedModel::signature);
   module.def(
-      "load_model",
+      "load_bundle",
       [](const fs::path& path, const std::optional<std::string>& device, bool verify) {
-        return call_runtime([&] { return std::make_shared<LoadedModel>(path, device, verify); });
+        const auto file = call_runtime([&] { return std::make_shared<const BundleFile>(path); });
+        if (file->bundle().is_kernel()) return load_kernel(file, device);
+        return nb::cast(
+            call_runtime([&] { return std::make_shared<LoadedModel>(path, file->bundle(), device, verify); }));
       },
       nb::arg("path"), nb::arg("device").none(), nb::arg("verify"));
 

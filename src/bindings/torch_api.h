@@ -41,6 +41,8 @@ struct TorchApi {
   void (*set_grad_enabled)(bool enabled) = nullptr;
   bool (*is_autocast_enabled)(std::int8_t device_type) = nullptr;
   void (*set_autocast_enabled)(std::int8_t device_type, bool enabled) = nullptr;
+  bool (*is_negated)(Tensor tensor) = nullptr;
+  void (*bump_version)(Tensor tensor) = nullptr;  // throws for an inference tensor, outside inference mode
 
   // These may be null, but there is always one way in each direction between a Python tensor and a handle.
   const char* (*last_error)() = nullptr;

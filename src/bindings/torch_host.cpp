@@ -1,5 +1,7 @@
 #include "bindings/torch_host.h"
 
+#include <exception>
+#include <string>
 #include <utility>
 
 #include "support/error.h"
@@ -79,13 +81,24 @@ TorchHost::PlainOps::~PlainOps() {
   }
 }
 
-TorchHost::TorchHost(int cuda_device, const Callees& callees)
-    : api_(torch_api()),
-      cuda_api_(cuda_device >= 0 ? &torch_cuda_api() : nullptr),
-      cuda_device_(cuda_device),
-      callees_(callees) {
-  // Raw allocations go to PyTorch's current device, which need not be that of the driver's current context.
-  if (cuda_api_ != nullptr) api_.check(cuda_api_->create_guard(cuda_device, &device_guard_), "switch to the GPU");
+TorchHost::TorchHost(int cuda_device, const Callees& callees) : api_(torch_api()), callees_(&callees) {
+  if (cuda_device < 0) return;
+  use_gpu(cuda_device);
+  make_gpu_current();
+}
+
+TorchHost::TorchHost(ForKernel kernel) : api_(torch_api()), follows_tensors_(true) {
+  if (kernel.cuda_device >= 0) use_gpu(kernel.cuda_device);
+}
+
+void TorchHost::use_gpu(int ordinal) {
+  cuda_api_ = &torch_cuda_api();
+  cuda_device_ = ordinal;
+}
+
+// Raw allocations go to PyTorch's current device, which need not be that of the driver's current context.
+void TorchHost::make_gpu_current() {
+  if (device_guard_ == nullptr) api_.check(cuda_api_->create_guard(cuda_device_, &device_guard_), "switch to the GPU");
 }
 
 TorchHost::~TorchHost() {
@@ -144,13 +157,25 @@ bool TorchHost::is_plain_tensor(PyObject* object) {
          nb::getattr(type, "__torch_dispatch__").is(api_.plain_dispatch);
 }
 
-Device TorchHost::device_of(TorchApi::Tensor tensor) const {
+bool TorchHost::is_negated(HostValue tensor) { return api_.is_negated(Handle(*this, tensor)); }
+
+void TorchHost::bump_version(HostValue tensor) {
+  try {
+    api_.bump_version(Handle(*this, tensor));
+  } catch (const std::exception& error) {
+    const std::string message = error.what();  // a backtrace follows its first line
+    throw InputError(message.substr(0, message.find('\n')));
+  }
+}
+
+Device TorchHost::device_of(TorchApi::Tensor tensor) {
   std::int32_t type = 0;
   api_.check(api_.get_device_type(tensor, &type), "read a tensor's device");
   if (type == api_.cpu_device) return Device::Cpu;
   if (type != api_.cuda_device) return Device::Other;
   std::int32_t index = 0;
   api_.check(api_.get_device_index(tensor, &index), "read a tensor's device");
+  if (follows_tensors_ && cuda_device_ < 0) use_gpu(index);
   return index == cuda_device_ ? Device::Cuda : Device::Other;
 }
 
@@ -194,6 +219,7 @@ Allocation TorchHost::allocate(DType dtype, Device device, Dims sizes, Dims stri
 Allocation TorchHost::allocate_bytes(Device device, std::int64_t bytes) {
   const std::int64_t stride = 1;
   if (device == Device::Cpu) return allocate(DType::UInt8, device, {&bytes, 1}, {&stride, 1});
+  make_gpu_current();
   void* memory = nullptr;
   if (bytes < 0 || cuda_api_->raw_alloc(bytes, &memory) != 0) {
     return allocate_in_python(DType::UInt8, device, {&bytes, 1}, {&stride, 1});
@@ -254,7 +280,7 @@ void TorchHost::release(HostValue value) noexcept {
 void TorchHost::call(const HostCall& call, std::span<const HostValue> operands, std::span<HostValue> results) {
   lock();
   use_plain_ops();
-  const nb::object result = (*callees_[call.callee])([&](std::size_t index) { return to_python(operands[index]); });
+  const nb::object result = (*(*callees_)[call.callee])([&](std::size_t index) { return to_python(operands[index]); });
   if (results.empty()) return;
   std::size_t count = 0;
   collect_results(call, result, results, count);

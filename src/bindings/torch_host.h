@@ -24,6 +24,12 @@ class TorchHost final : public Host {
  public:
   // `cuda_device` is the ordinal of the GPU that Device::Cuda means, or -1.
   TorchHost(int cuda_device, const Callees& callees);
+  // For a plan with no host calls. It leaves the current device alone if it can, and a `cuda_device` of -1 gives way to
+  // that of the first CUDA tensor that it reads.
+  struct ForKernel {
+    int cuda_device = -1;
+  };
+  explicit TorchHost(ForKernel kernel);
   TorchHost(const TorchHost&) = delete;
   TorchHost& operator=(const TorchHost&) = delete;
   ~TorchHost() override;
@@ -32,6 +38,13 @@ class TorchHost final : public Host {
   void lock() noexcept;
   // Leaves `value` with its owner.
   nb::object to_python(HostValue value);
+
+  [[nodiscard]] int cuda_device() const { return cuda_device_; }
+  void use_gpu(int ordinal);  // only while it has none
+
+  // Each takes a value that read_tensor() has accepted.
+  bool is_negated(HostValue tensor);
+  void bump_version(HostValue tensor);
 
   bool read_tensor(HostValue value, TensorInfo& tensor) override;
   std::optional<std::int64_t> read_integer(HostValue value) override;
@@ -71,14 +84,16 @@ class TorchHost final : public Host {
 
   void use_plain_ops();
   bool is_plain_tensor(PyObject* object);
-  [[nodiscard]] Device device_of(TorchApi::Tensor tensor) const;
+  Device device_of(TorchApi::Tensor tensor);
+  void make_gpu_current();
   Allocation allocate_in_python(DType dtype, Device device, Dims sizes, Dims strides);
   void collect_results(const HostCall& call, nb::handle result, std::span<HostValue> results, std::size_t& count);
 
   const TorchApi& api_;
-  const TorchCudaApi* cuda_api_;
-  int cuda_device_;
-  const Callees& callees_;
+  const TorchCudaApi* cuda_api_ = nullptr;
+  int cuda_device_ = -1;
+  bool follows_tensors_ = false;
+  const Callees* callees_ = nullptr;
   TorchCudaApi::DeviceGuard device_guard_ = nullptr;
   PyThreadState* unlocked_thread_ = nullptr;
   std::optional<PlainOps> plain_ops_;

@@ -206,7 +206,10 @@ std::string targets_text(const Bundle& bundle) {
         concat(name_of(variant), ": ", counted(variant.plans.size(), "plan"), ", ", counted(kernels.size(), "kernel"));
     if (is_gpu(variant)) {
       const bool has_ptx = std::ranges::none_of(kernels, [](const KernelCode* kernel) { return kernel->ptx.empty(); });
-      line += concat(" built by CUDA ", variant.nvrtc_major, has_ptx ? ", with PTX for newer GPUs" : ", without PTX");
+      const bool is_exact =
+          std::ranges::any_of(kernels, [](const KernelCode* kernel) { return kernel->needs.needs_exact_chip; });
+      if (!bundle.is_kernel()) line += concat(" built by CUDA ", variant.nvrtc_major);
+      line += is_exact ? ", for this chip only" : has_ptx ? ", with PTX for newer GPUs" : ", without PTX";
     }
     const std::vector<std::string> libraries = libraries_of(variant);
     section.add(concat(line, "; needs ", libraries.empty() ? "only the CUDA driver" : join(libraries)));
@@ -249,13 +252,102 @@ std::string memory_text(const Bundle& bundle) {
   return section.text();
 }
 
+// A kernel's bundle.
+
+std::string declared_text(const Plan& plan, const Binding& input) {
+  if (input.kind == Binding::Kind::Real) return concat("float ", expr_text(input.integer));
+  if (input.kind == Binding::Kind::Integer) return concat("integer ", expr_text(input.integer));
+  const Layout& layout = plan.buffers[input.buffer].layout;
+  return concat(tensor_text(plan, input.buffer, layout.sizes), " with strides [", join(layout.strides, ", ", expr_text),
+                "]");
+}
+
+std::string buffer_name(const Bundle& bundle, const Plan& plan, int buffer) {
+  for (std::size_t i = 0; i < plan.inputs.size(); ++i) {
+    if (plan.inputs[i].buffer == buffer) return printable(plan.input_names[i]);
+  }
+  for (std::size_t i = 0; i < plan.outputs.size(); ++i) {
+    if (std::get<TensorRef>(plan.outputs[i]).buffer == buffer) return printable(bundle.outputs[i]);
+  }
+  return concat("scratch ", tensor_text(plan, buffer, plan.buffers[buffer].layout.sizes));
+}
+
+std::string parameter_text(const Bundle& bundle, const Plan& plan, const Parameter& parameter,
+                           const LaunchArgument& argument) {
+  std::vector<std::string> notes;
+  if (parameter.kind == Parameter::Kind::Map) notes.emplace_back("tensor map");
+  if (parameter.written) notes.emplace_back("written");
+  if (parameter.assumed.multiple_of_16) notes.emplace_back(parameter.takes_buffer() ? "aligned" : "a multiple of 16");
+  if (parameter.assumed.equal_to_1) notes.emplace_back("1, not passed");
+  if (!parameter.takes_buffer() && parameter.passed_bytes() > 0)
+    notes.push_back(counted(parameter.passed_bytes(), "byte"));
+  return concat(parameter.takes_buffer() ? buffer_name(bundle, plan, argument.buffer) : expr_text(argument.value),
+                notes.empty() ? "" : concat(" (", join(notes), ")"));
+}
+
+void add_launch(Section& section, const Bundle& bundle, const Plan& plan, const Launch& launch) {
+  const KernelCode& kernel = plan.kernels[launch.kernel];
+  const LaunchNeeds& needs = kernel.needs;
+  std::vector<std::string> parameters;
+  for (std::size_t i = 0; i < kernel.parameters.size(); ++i) {
+    parameters.push_back(parameter_text(bundle, plan, kernel.parameters[i], launch.arguments[i]));
+  }
+  section.add(concat("parameters: ", join(parameters, "; ")));
+  section.add(
+      concat("grid: [", join(Shape{launch.work, launch.grid_y, launch.grid_z}, ", ", expr_text), "]",
+             needs.cluster != LaunchNeeds{}.cluster ? concat(" in clusters of [", join(needs.cluster), "]") : "",
+             needs.is_cooperative ? ", cooperative" : "", needs.starts_early ? ", starts early" : ""));
+  section.add(
+      concat("block: ", kernel.block_threads, " threads, ", bytes_text(needs.shared_bytes), " of shared memory"));
+}
+
+std::string declared_plan_text(const Bundle& bundle, const Variant& variant, const Plan& plan) {
+  Section section(concat("Variant for ", name_of(variant), ": ", printable(plan.declared->variant)));
+  for (std::size_t i = 0; i < plan.inputs.size(); ++i) {
+    section.add(concat(printable(plan.input_names[i]), ": ", declared_text(plan, plan.inputs[i])));
+  }
+  for (std::size_t i = 0; i < plan.outputs.size(); ++i) {
+    const auto& [buffer, layout] = std::get<TensorRef>(plan.outputs[i]);
+    section.add(concat(printable(bundle.outputs[i]), ": ", tensor_text(plan, buffer, layout.sizes)));
+  }
+  if (plan.multiprocessors_symbol >= 0) section.add(concat("multiprocessors: s", plan.multiprocessors_symbol));
+  for (const Condition& condition : plan.declared->conditions) section.add("needs " + printable(condition.text));
+  for (const Step& step : plan.steps) {
+    if (const auto* launch = std::get_if<Launch>(&step)) add_launch(section, bundle, plan, *launch);
+  }
+  return section.text();
+}
+
+std::string kernel_bundle_text(const Bundle& bundle) {
+  const auto listed = [](const std::vector<std::string>& names) {
+    return names.empty() ? "none" : join(names, ", ", [](const std::string& name) { return printable(name); });
+  };
+  std::string text = concat("\nKernel ", printable(bundle.signature), "\n  inputs: ", listed(bundle.inputs),
+                            "\n  outputs: ", listed(bundle.outputs), "\n", targets_text(bundle));
+  for (const Variant& variant : bundle.variants) {
+    // Of a variant's two plans, the one that is given the outputs says more: it has their strides.
+    std::set<std::string_view> takes_outputs;
+    for (const BundledPlan& bundled : variant.plans) {
+      if (bundled.plan.outputs.empty()) takes_outputs.insert(bundled.plan.declared->variant);
+    }
+    for (const int entry : std::set<int>(variant.entries.begin(), variant.entries.end())) {
+      const Plan& plan = variant.plans[entry].plan;
+      if (!plan.outputs.empty() && takes_outputs.contains(plan.declared->variant)) continue;
+      text += declared_plan_text(bundle, variant, plan);
+    }
+  }
+  return text + kernels_text(bundle);
+}
+
 }  // namespace
 
 std::string describe(const BundleFile& file) {
   const Bundle& bundle = file.bundle();
+  const std::string title =
+      concat("Bundle of format version ", file.format_version(), ", made by ", printable(bundle.producer), "\n");
+  if (bundle.is_kernel()) return title + kernel_bundle_text(bundle);
   const Plan& plan = general_plan(bundle.variants.front());
-  return concat("Bundle of format version ", file.format_version(), ", made by ", printable(bundle.producer), "\n",
-                inputs_text(bundle, plan), outputs_text(bundle, plan), guards_text(bundle), targets_text(bundle),
+  return concat(title, inputs_text(bundle, plan), outputs_text(bundle, plan), guards_text(bundle), targets_text(bundle),
                 kernels_text(bundle), memory_text(bundle));
 }
 

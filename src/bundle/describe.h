@@ -9,7 +9,8 @@
 
 namespace flyback {
 
-// Its inputs, outputs, guards, targets, kernels and memory, as lines that are safe to print on a terminal.
+// A model's inputs, outputs, guards, targets, kernels and memory, or a kernel's variants, as lines that are safe to
+// print on a terminal.
 std::string describe(const BundleFile& file);
 
 // Any of "OpenMP", "oneDNN", "cuBLASLt" and "cuDNN", in that order.

@@ -11,6 +11,7 @@ inline constexpr std::uint64_t kListItems = 1U << 22;
 inline constexpr std::uint64_t kTextBytes = 1U << 24;
 inline constexpr std::uint64_t kRank = 64;
 inline constexpr std::uint64_t kSymbols = 1U << 16;  // of one plan
+inline constexpr int kKernelSymbols = 512;           // of one of a kernel's plans
 inline constexpr int kPlanDepth = 64;
 
 // An expression's parts are its atoms and constants, with each shared one counted as often as it occurs.

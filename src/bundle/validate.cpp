@@ -13,6 +13,9 @@ namespace flyback {
 namespace {
 
 constexpr int kLargestCluster = 16;
+constexpr int kLargestBoxSide = 256;
+constexpr int kLastMapType = 15;
+constexpr int kLastSwizzle = 6;
 
 [[noreturn]] void refuse(std::string_view expected, std::string_view got) {
   throw BundleError(concat("expected ", expected, ", got ", got));
@@ -90,6 +93,134 @@ void check_weight(const Weight& weight, const std::vector<Storage>& storages) {
   }
 }
 
+void check_parameter(const Parameter& parameter) {
+  using Kind = Parameter::Kind;
+  const DType dtype = parameter.dtype;
+  const bool is_whole = dtype == DType::Bool || is_integer(dtype) || (dtype >= DType::UInt16 && dtype <= DType::UInt64);
+  if (parameter.kind == Kind::Real && !is_float(dtype)) refuse("a float", concat(dtype));
+  if (parameter.kind == Kind::Size && !is_whole) refuse("an integer", concat(dtype));
+  if (parameter.takes_buffer() && dtype == DType::Other) refuse("a dtype that kernels can read", "another");
+  if (parameter.written && !parameter.takes_buffer()) refuse("only tensors to be written", "a number that is");
+}
+
+void check_needs(const LaunchNeeds& needs) {
+  expect_at_least(needs.shared_bytes, 0, "its shared memory");
+  for (const int blocks : needs.cluster) expect_between(blocks, 1, kLargestCluster, "a cluster's side");
+  const int blocks = needs.cluster[0] * needs.cluster[1] * needs.cluster[2];
+  expect_between(blocks, 1, kLargestCluster, "the blocks in a cluster");
+}
+
+void check_map(const TensorMap& map) {
+  expect_between(map.sizes.size(), 1, kMostTensorMapDims, "its rank");
+  expect_count(map.byte_strides.size(), map.sizes.size() - 1, "strides");
+  expect_count(map.box.size(), map.sizes.size(), "sides of its box");
+  for (const int side : map.box) expect_between(side, 1, kLargestBoxSide, "a side of its box");
+  expect_between(map.element_type, 0, kLastMapType, "its element type");
+  expect_between(map.swizzle, 0, kLastSwizzle, "its swizzle");
+}
+
+// What a kernel's plan must be, beyond what any plan must. The plan has passed the other checks.
+class DeclaredChecker {
+ public:
+  DeclaredChecker(const Bundle& bundle, const Plan& plan)
+      : bundle_(bundle), plan_(plan), is_bound_(plan.symbol_count), may_be_output_(plan.buffers.size()) {}
+
+  void check() {
+    expect_between(plan_.symbol_count, 0, bundle_limits::kKernelSymbols, "a kernel's number of symbols");
+    expect_count(plan_.input_names.size(), plan_.inputs.size(), "inputs with names");
+    if (plan_.multiprocessors_symbol >= 0) is_bound_[plan_.multiprocessors_symbol] = true;
+    each(plan_.inputs, "input", [&](const Binding& input, std::size_t index) { check_input(input, index); });
+    for (const Binding& input : plan_.inputs) check_bound(input.integer);
+    for (const Buffer& buffer : plan_.buffers) {
+      check_bound(buffer.layout.sizes);
+      check_bound(buffer.layout.strides);
+    }
+    each(plan_.declared->conditions, "condition",
+         [&](const Condition& condition, std::size_t) { check_bound(condition.margin); });
+    each(plan_.steps, "step", [&](const Step& step, std::size_t) { check_step(step); });
+    each(plan_.outputs, "output", [&](const Operand& output, std::size_t) { check_output(output); });
+  }
+
+ private:
+  bool bind(const Expr& size) {
+    const Atom* atom = size.as_atom();
+    const bool is_symbol = atom != nullptr && atom->kind == AtomKind::Symbol;
+    if (is_symbol) is_bound_.at(atom->id) = true;
+    return is_symbol;
+  }
+
+  void check_bound(const Expr& size) const {
+    size.for_each_atom([&](const Atom& atom) {
+      if (atom.is_leaf() && !is_bound_.at(atom.id)) refuse("only symbols that the inputs give", concat("s", atom.id));
+    });
+  }
+
+  void check_bound(const std::vector<Expr>& sizes) const {
+    for (const Expr& size : sizes) check_bound(size);
+  }
+
+  // Its kind, and its rank if it has one.
+  static std::pair<Binding::Kind, std::size_t> form_of(const Plan& plan, const Binding& input) {
+    return {input.kind, input.kind == Binding::Kind::Tensor ? plan.buffers[input.buffer].layout.sizes.size() : 0};
+  }
+
+  void check_input(const Binding& input, std::size_t index) {
+    const Plan& first = bundle_.variants.front().plans.front().plan;
+    const bool is_output = index >= bundle_.inputs.size();
+    if (!is_output && index < first.inputs.size() && form_of(plan_, input) != form_of(first, first.inputs[index])) {
+      refuse("the same kind and rank in every plan", "another");
+    }
+    if (input.kind == Binding::Kind::Tensor) {
+      for (const Expr& size : plan_.buffers[input.buffer].layout.sizes) bind(size);
+      for (const Expr& stride : plan_.buffers[input.buffer].layout.strides) bind(stride);
+    } else if (is_output || input.kind == Binding::Kind::Ignored) {
+      refuse(is_output ? "an output to be a tensor" : "a tensor or a number", "something else");
+    } else if (!bind(input.integer) && input.kind == Binding::Kind::Real) {
+      refuse("a float to be a symbol", "another expression");
+    }
+  }
+
+  void check_step(const Step& step) {
+    if (const auto* allocate = std::get_if<Allocate>(&step)) {
+      may_be_output_[allocate->buffer] = true;
+    } else if (const auto* release = std::get_if<Release>(&step)) {
+      may_be_output_[release->buffer] = false;
+    } else if (const auto* launch = std::get_if<Launch>(&step)) {
+      check_launch(*launch);
+    } else {
+      refuse("an allocation, a release or a launch", "another step in a kernel's plan");
+    }
+  }
+
+  void check_launch(const Launch& launch) const {
+    for (const Parameter& parameter : plan_.kernels[launch.kernel].parameters) {
+      if (parameter.kind == Parameter::Kind::Scalar || parameter.kind == Parameter::Kind::Faults) {
+        refuse("pointers, numbers and tensor maps", "another parameter in a kernel's plan");
+      }
+    }
+    for (const LaunchArgument& argument : launch.arguments) check_bound(argument.value);
+    check_bound({launch.work, launch.grid_y, launch.grid_z});
+    for (const TensorMap& map : launch.maps) {
+      check_bound(map.sizes);
+      check_bound(map.byte_strides);
+    }
+  }
+
+  void check_output(const Operand& output) {
+    const auto* tensor = std::get_if<TensorRef>(&output);
+    if (tensor == nullptr || !may_be_output_[tensor->buffer] ||
+        tensor->layout != plan_.buffers[tensor->buffer].layout) {
+      refuse("the whole of an allocation of its own", "something else");
+    }
+    may_be_output_[tensor->buffer] = false;
+  }
+
+  const Bundle& bundle_;
+  const Plan& plan_;
+  std::vector<bool> is_bound_;       // by symbol
+  std::vector<bool> may_be_output_;  // by buffer
+};
+
 // The inputs that its caller passes.
 std::size_t argument_count(const BundledPlan& bundled) { return bundled.plan.inputs.size() - bundled.weights.size(); }
 
@@ -116,14 +247,16 @@ class PlanChecker {
          [&](int weight, std::size_t i) { check_weight_input(weight, plan_.inputs[argument_count(bundled_) + i]); });
     each(plan_.kernels, "kernel", [&](const KernelCode& kernel, std::size_t) {
       if (kernel.device != device_) refuse(concat("code for ", device_), concat("code for ", kernel.device));
-      expect_at_least(kernel.needs.shared_bytes, 0, "its shared memory");
-      for (const int blocks : kernel.needs.cluster) expect_between(blocks, 1, kLargestCluster, "a cluster's side");
+      check_needs(kernel.needs);
+      each(kernel.parameters, "parameter", [](const Parameter& parameter, std::size_t) { check_parameter(parameter); });
     });
-    expect_between(plan_.multiprocessors_symbol, -1, plan_.symbol_count - 1, "the symbol for multiprocessors");
+    expect_between(plan_.multiprocessors_symbol, -1, device_ == Device::Cuda ? plan_.symbol_count - 1 : -1,
+                   "the symbol for multiprocessors");
     if (plan_.declared.has_value() != bundle_.is_kernel()) refuse("a model's plans or a kernel's", "some of each");
     each(plan_.steps, "step",
          [&](const Step& step, std::size_t) { std::visit([&](const auto& kind) { check(kind); }, step); });
     each(plan_.outputs, "output", [&](const Operand& output, std::size_t) { check(output); });
+    if (plan_.declared) DeclaredChecker(bundle_, plan_).check();
     expect_between(depth_, 1, bundle_limits::kPlanDepth, "the depth of nested plans");
     return depth_;
   }
@@ -173,21 +306,18 @@ class PlanChecker {
     const Specialisation& parameters = item(plan_.kernels, launch.kernel, "kernels").parameters;
     expect_count(launch.arguments.size(), parameters.size(), "arguments");
     each(launch.arguments, "argument", [&](const LaunchArgument& argument, std::size_t i) {
-      if (parameters[i].kind == Parameter::Kind::Real && !is_float(parameters[i].dtype)) {
-        refuse("a float", concat(parameters[i].dtype));
-      } else if (parameters[i].takes_buffer()) {
+      if (parameters[i].takes_buffer()) {
         check_buffer(argument.buffer);
       } else if (argument.buffer != -1) {
         refuse("no buffer", concat("number ", argument.buffer));
       }
     });
+    if (device_ != Device::Cuda && (launch.grid_y != 1 || launch.grid_z != 1)) refuse("no grid on the CPU", "one");
     expect_count(launch.maps.size(), std::ranges::count(parameters, Parameter::Kind::Map, &Parameter::kind),
                  "tensor maps");
     each(launch.maps, "tensor map", [&](const TensorMap& map, std::size_t) {
       if (device_ != Device::Cuda) refuse("a GPU's kernel", "one for the CPU");
-      expect_between(map.sizes.size(), 1, kMostTensorMapDims, "its rank");
-      expect_count(map.byte_strides.size(), map.sizes.size() - 1, "strides");
-      expect_count(map.box.size(), map.sizes.size(), "sides of its box");
+      check_map(map);
     });
   }
 
@@ -304,6 +434,11 @@ void check_variant(const Bundle& bundle, const Variant& variant) {
 void validate(const Bundle& bundle) {
   check_names(bundle.inputs, "inputs");
   check_names(bundle.outputs, "outputs");
+  if (bundle.is_kernel()) {
+    std::vector<std::string> names = bundle.inputs;
+    names.insert(names.end(), bundle.outputs.begin(), bundle.outputs.end());
+    check_names(names, "a kernel's inputs and outputs");
+  }
   each(bundle.storages, "storage",
        [](const Storage& storage, std::size_t) { expect_at_least(storage.bytes, 0, "its length"); });
   each(bundle.weights, "weight", [&](const Weight& weight, std::size_t) { check_weight(weight, bundle.storages); });

@@ -69,7 +69,7 @@ void run_model(const Options& options) {
     run_times.push_back(milliseconds_since(start));
   } while (std::ssize(run_times) < options.repeat);
 
-  write_outputs(options.outputs, model, std::move(outputs));
+  write_results(options.outputs, model, inputs, outputs);
   if (options.repeat > 0) report(load_time, std::move(run_times));
 }
 

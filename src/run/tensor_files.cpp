@@ -4,27 +4,12 @@
 #include <cstring>
 
 #include "bundle/printable.h"
+#include "standalone/dl_types.h"
 
 namespace flyback::run {
 namespace {
 
 constexpr DLDevice kCpu{kDLCPU, 0};
-
-DLDataType dlpack_type(DType dtype) {
-  DLDataTypeCode code = is_float(dtype) ? kDLFloat : kDLInt;
-  if (dtype == DType::Bool) code = kDLBool;
-  if (dtype == DType::UInt8) code = kDLUInt;
-  if (dtype == DType::BFloat16) code = kDLBfloat;
-  return {static_cast<std::uint8_t>(code), static_cast<std::uint8_t>(8 * bytes_of(dtype)), 1};
-}
-
-DType dtype_of(DLDataType type) {
-  for (std::size_t i = 0; i < kDTypes.size(); ++i) {
-    const DLDataType known = dlpack_type(static_cast<DType>(i));
-    if (known.code == type.code && known.bits == type.bits) return static_cast<DType>(i);
-  }
-  return DType::Other;
-}
 
 std::string listed(const std::vector<std::string>& names) {
   return join(names, ", ", [](const std::string& name) { return concat("'", printable(name), "'"); });
@@ -79,24 +64,31 @@ void Inputs::place(std::size_t index) {
   views_[index] = {.data = on_cpu.data(),
                    .device = kCpu,
                    .ndim = static_cast<std::int32_t>(stored.sizes.size()),
-                   .dtype = dlpack_type(stored.dtype),
+                   .dtype = to_dlpack(stored.dtype),
                    .shape = stored.sizes.data(),
                    .strides = nullptr,
                    .byte_offset = 0};
-  if (model_.device().device_type == kDLCPU || model_.input(index).is_integer != 0) return;
+  const flyback_input_info& input = model_.input(index);
+  if (model_.device().device_type == kDLCPU || input.is_integer != 0 || input.is_real != 0) return;
   on_gpu = v1::copy_to(views_[index], model_.device());
   views_[index] = on_gpu.view();
 }
 
-void write_outputs(const std::string& path, const v1::Model& model, std::vector<v1::Tensor> outputs) {
+void write_results(const std::string& path, const v1::Model& model, const Inputs& inputs,
+                   const std::vector<v1::Tensor>& outputs) {
+  std::vector<v1::Tensor> copies;
   std::vector<NamedTensor> tensors;
-  for (v1::Tensor& output : outputs) {
-    if (output.view().device.device_type != kDLCPU) output = v1::copy_to(output.view(), kCpu);
-    NamedTensor tensor{model.output_name(tensors.size()), dtype_of(output.view().dtype), output.shape(), {}};
+  const auto add = [&](const std::string& name, DLTensor view) {
+    if (view.device.device_type != kDLCPU) view = copies.emplace_back(v1::copy_to(view, kCpu)).view();
+    NamedTensor tensor{name, from_dlpack(view.dtype), {view.shape, view.shape + view.ndim}, {}};
     std::size_t bytes = bytes_of(tensor.dtype);
     for (const std::int64_t size : tensor.sizes) bytes *= size;
-    tensor.elements = {output.data<const std::byte>(), bytes};
+    tensor.elements = {static_cast<const std::byte*>(view.data) + view.byte_offset, bytes};
     tensors.push_back(std::move(tensor));
+  };
+  for (std::size_t i = 0; i < outputs.size(); ++i) add(model.output_name(i), outputs[i].view());
+  for (std::size_t i = 0; outputs.empty() && i < model.input_count(); ++i) {
+    if (model.input(i).is_written != 0) add(model.input_name(i), inputs.views()[i]);
   }
   write_safetensors(path, tensors);
 }

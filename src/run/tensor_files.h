@@ -42,6 +42,8 @@ class Inputs {
   std::vector<DLTensor> views_;
 };
 
-void write_outputs(const std::string& path, const v1::Model& model, std::vector<v1::Tensor> outputs);
+// The outputs, or if there are none, the inputs that a run writes to.
+void write_results(const std::string& path, const v1::Model& model, const Inputs& inputs,
+                   const std::vector<v1::Tensor>& outputs);
 
 }  // namespace flyback::run

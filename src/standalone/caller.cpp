@@ -5,6 +5,7 @@
 
 #include "runtime/intake.h"
 #include "standalone/dl_tensor.h"
+#include "standalone/kernel_call.h"
 #include "support/error.h"
 
 namespace flyback {
@@ -19,14 +20,12 @@ ModelCaller::ModelCaller(const LoadedModel& model, std::span<BundleValue> weight
 void ModelCaller::call(std::span<const DLTensor> inputs, std::span<DLManagedTensorVersioned*> outputs,
                        const flyback_run_options& options) {
   steps_begun_ = 0;
-  for (std::size_t index = 0; index < inputs.size(); ++index) check(index, inputs[index]);
   host_.begin(options);
   try {
-    for (std::size_t index = 0; index < inputs.size(); ++index) inputs_[index] = admit(index, inputs[index]);
-    run_entry();
-    for (std::size_t index = 0; index < inputs.size(); ++index) {
-      if (stand_ins_[index] == nullptr) continue;
-      host_.copy_into(as_given(index, inputs[index]), BundleValue::of(stand_ins_[index]).tensor);
+    if (model_.kernels) {
+      call_kernel(model_, host_, inputs, outputs_.all());
+    } else {
+      call_model(inputs);
     }
     for (std::size_t index = 0; index < outputs.size(); ++index) {
       outputs[index] = host_.hand_over(outputs_[index]);
@@ -41,6 +40,16 @@ void ModelCaller::call(std::span<const DLTensor> inputs, std::span<DLManagedTens
     throw;
   }
   finish();
+}
+
+void ModelCaller::call_model(std::span<const DLTensor> inputs) {
+  for (std::size_t index = 0; index < inputs.size(); ++index) check(index, inputs[index]);
+  for (std::size_t index = 0; index < inputs.size(); ++index) inputs_[index] = admit(index, inputs[index]);
+  run_entry();
+  for (std::size_t index = 0; index < inputs.size(); ++index) {
+    if (stand_ins_[index] == nullptr) continue;
+    host_.copy_into(as_given(index, inputs[index]), BundleValue::of(stand_ins_[index]).tensor);
+  }
 }
 
 bool ModelCaller::has_reached_state() const { return steps_begun_ > model_.writes[entry_].first_step_on_state; }

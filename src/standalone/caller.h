@@ -18,7 +18,7 @@ class ModelCaller {
   // As BundleHost takes them.
   ModelCaller(const LoadedModel& model, std::span<BundleValue> weights, const FaultWord* faults);
 
-  // The spans have the model's counts, and `outputs` start as null, as they are left after an exception.
+  // The spans' counts have been checked, and `outputs` start as null, as they are left after an exception.
   void call(std::span<const DLTensor> inputs, std::span<DLManagedTensorVersioned*> outputs,
             const flyback_run_options& options);
 
@@ -26,6 +26,7 @@ class ModelCaller {
   [[nodiscard]] bool has_reached_state() const;
 
  private:
+  void call_model(std::span<const DLTensor> inputs);
   void check(std::size_t index, const DLTensor& input) const;
   [[noreturn]] void reject(std::size_t index, const std::string& found) const;
   HostValue admit(std::size_t index, const DLTensor& input);

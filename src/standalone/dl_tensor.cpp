@@ -23,9 +23,7 @@ struct ManagedTensor {
 };
 
 std::string describe_dtype(DLDataType dtype) {
-  for (std::size_t index = 0; index < static_cast<std::size_t>(DType::Other); ++index) {
-    if (is_same(dtype, to_dlpack(static_cast<DType>(index)))) return std::string(kDTypes[index].name);
-  }
+  if (const DType known = from_dlpack(dtype); known != DType::Other) return to_string(known);
   const std::string lanes = dtype.lanes == 1 ? "" : concat("x", dtype.lanes);
   switch (dtype.code) {
     case kDLInt: return concat("i", dtype.bits, lanes);
@@ -37,16 +35,6 @@ std::string describe_dtype(DLDataType dtype) {
 }
 
 }  // namespace
-
-DLDataType to_dlpack(DType dtype) {
-  DLDataTypeCode code = is_float(dtype) ? kDLFloat : kDLInt;
-  if (dtype == DType::Bool) code = kDLBool;
-  if (dtype == DType::UInt8 || (dtype >= DType::UInt16 && dtype <= DType::UInt64)) code = kDLUInt;
-  if (dtype == DType::Float8E4M3) code = kDLFloat8_e4m3fn;
-  if (dtype == DType::Float8E5M2) code = kDLFloat8_e5m2;
-  if (dtype == DType::BFloat16) code = kDLBfloat;
-  return {static_cast<std::uint8_t>(code), static_cast<std::uint8_t>(8 * bytes_of(dtype)), 1};
-}
 
 std::string describe_device(DLDevice device) {
   if (is_on(device, {kDLCPU, 0})) return "cpu";

@@ -10,13 +10,10 @@
 #include <string>
 
 #include "runtime/host.h"
+#include "standalone/dl_types.h"
 #include "standalone/memory.h"
 
 namespace flyback {
-
-DLDataType to_dlpack(DType dtype);
-
-inline bool is_same(DLDataType a, DLDataType b) { return a.code == b.code && a.bits == b.bits && a.lanes == b.lanes; }
 
 // Pinned memory counts as the CPU's.
 inline bool is_on(DLDevice found, DLDevice wanted) {

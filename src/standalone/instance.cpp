@@ -23,6 +23,16 @@ void check_count(const char* what, const std::vector<std::string>& names, std::s
                           "), but got ", count));
 }
 
+void check_counts(const Bundle& bundle, std::size_t inputs, std::size_t outputs) {
+  if (bundle.is_kernel() && outputs == 0 && !bundle.outputs.empty()) {
+    if (inputs == bundle.inputs.size() + bundle.outputs.size()) return;
+    throw InputError(concat("with an output count of 0, expected the inputs (", join(bundle.inputs),
+                            ") and then the outputs (", join(bundle.outputs), "), but got ", inputs, " in all"));
+  }
+  check_count("input", bundle.inputs, inputs);
+  check_count("output", bundle.outputs, outputs);
+}
+
 }  // namespace
 
 ModelInstance::ModelInstance(std::shared_ptr<const LoadedModel> model)
@@ -84,8 +94,7 @@ void ModelInstance::take_turn_on(void* stream) {
 
 void ModelInstance::run(std::span<const DLTensor> inputs, std::span<DLManagedTensorVersioned*> outputs,
                         const flyback_run_options& options) {
-  check_count("input", model_->bundle.inputs, inputs.size());
-  check_count("output", model_->bundle.outputs, outputs.size());
+  check_counts(model_->bundle, inputs.size(), outputs.size());
   const std::optional<ContextScope> context = enter_gpu(*model_);
   if (!states_.empty()) return run_with_state(inputs, outputs, options);
   if (faults_) faults_->check();

@@ -1,12 +1,10 @@
 #include "standalone/kernel_bundle.h"
 
-#include <algorithm>
 #include <array>
 #include <atomic>
 #include <map>
 #include <mutex>
 #include <utility>
-#include <vector>
 
 #include "runtime/cuda/devices.h"
 #include "standalone/variant_choice.h"
@@ -18,9 +16,7 @@ struct KernelBundle::State {
     const std::scoped_lock lock(mutex);
     const std::pair key(choice.variant, choice.uses_ptx);
     if (const auto found = sets.find(key); found != sets.end()) return found->second;
-    std::vector<std::shared_ptr<const Plan>> plans;
-    for (const int entry : choice.variant->entries) plans.push_back(plan_to_run(choice, entry));
-    return sets.emplace(key, KernelSet(std::move(plans))).first->second;
+    return sets.emplace(key, KernelSet(entries_to_run(choice))).first->second;
   }
 
   std::shared_ptr<const BundleFile> file;
@@ -61,6 +57,10 @@ KernelBundle::OnGpu KernelBundle::on_device(int ordinal) const {
 
 std::string KernelBundle::why_no_code(int compute_capability) const {
   return concat("it has code for ", describe_targets(bundle()), ", but not for sm_", compute_capability);
+}
+
+std::string declined(const Bundle& kernel, const std::string& reason) {
+  return concat("the kernel ", kernel.signature, " does not take this call: ", reason);
 }
 
 }  // namespace flyback

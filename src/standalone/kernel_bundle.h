@@ -41,4 +41,7 @@ class KernelBundle {
   std::unique_ptr<State> state_;
 };
 
+// The message for a call that no variant takes.
+std::string declined(const Bundle& kernel, const std::string& reason);
+
 }  // namespace flyback

@@ -26,6 +26,10 @@ void load_libraries(LoadedModel& model) {
 }
 
 void load_kernels(LoadedModel& model) {
+  if (model.bundle.is_kernel()) {
+    model.kernels = std::make_unique<const KernelSet>(entries_to_run(model.choice));
+    return;
+  }
   for (std::size_t index = 0; index < model.variant().plans.size(); ++index) {
     model.executors.push_back(
         std::make_unique<const Executor>(plan_to_run(model.choice, index), model.choice.cuda_device));
@@ -71,7 +75,7 @@ void place_weights(LoadedModel& model) {
   driver.check(driver.wait_for_stream(nullptr), "upload the weights");
 }
 
-// Empty for an integer.
+// Empty for a scalar.
 std::vector<std::int64_t> fixed_sizes(const Plan& plan, std::size_t input) {
   std::vector<std::int64_t> sizes;
   if (plan.inputs.at(input).kind != Binding::Kind::Tensor) return sizes;
@@ -81,20 +85,28 @@ std::vector<std::int64_t> fixed_sizes(const Plan& plan, std::size_t input) {
   return sizes;
 }
 
-void describe_inputs(LoadedModel& model) {
+void describe_input(const LoadedModel& model, std::size_t index, ModelInput& input) {
   const Variant& variant = model.variant();
   const Plan& general = variant.plans.at(variant.entries.back()).plan;
-  model.inputs.resize(model.bundle.inputs.size());
-  for (std::size_t index = 0; index < model.inputs.size(); ++index) {
-    ModelInput& input = model.inputs[index];
-    const Binding& binding = general.inputs.at(index);
-    const bool is_integer = binding.kind != Binding::Kind::Tensor;
-    if (!is_integer) input.dtype = general.buffers.at(binding.buffer).dtype;
-    input.shape = fixed_sizes(general, index);
-    const bool is_written = std::ranges::any_of(
-        variant.entries, [&](int entry) -> bool { return model.writes.at(entry).inputs.at(index); });
-    input.info = {to_dlpack(input.dtype), static_cast<std::int32_t>(input.shape.size()), input.shape.data(), is_integer,
-                  is_written};
+  const Binding& binding = general.inputs.at(index);
+  const bool is_tensor = binding.kind == Binding::Kind::Tensor;
+  const bool is_real = binding.kind == Binding::Kind::Real;
+  if (is_real) input.dtype = DType::Float64;
+  if (is_tensor) input.dtype = general.buffers.at(binding.buffer).dtype;
+  input.shape = fixed_sizes(general, index);
+  input.info = {to_dlpack(input.dtype),
+                static_cast<std::int32_t>(input.shape.size()),
+                input.shape.data(),
+                !is_tensor && !is_real,
+                0,
+                is_real};
+  for (const int entry : variant.entries) {
+    if (model.writes.at(entry).inputs.at(index)) input.info.is_written = 1;
+    const Plan& plan = variant.plans[entry].plan;
+    if (!plan.declared || !is_tensor) continue;
+    if (plan.buffers[plan.inputs[index].buffer].dtype != input.dtype) input.info.dtype = {};
+    const auto common_size = [](std::int64_t a, std::int64_t b) { return a == b ? a : -1; };
+    std::ranges::transform(input.shape, fixed_sizes(plan, index), input.shape.begin(), common_size);
   }
 }
 
@@ -107,7 +119,8 @@ LoadedModel::LoadedModel(const std::filesystem::path& path, std::string_view dev
   cpu_pool = std::make_shared<MemoryPool>(nullptr);
   pool = gpu ? std::make_shared<MemoryPool>(gpu) : cpu_pool;
   writes = find_writes(bundle, variant());
-  describe_inputs(*this);
+  inputs.resize(bundle.inputs.size());
+  for (std::size_t index = 0; index < inputs.size(); ++index) describe_input(*this, index, inputs[index]);
   load_libraries(*this);
   load_kernels(*this);
   place_weights(*this);

@@ -14,6 +14,7 @@
 #include "runtime/cuda/convolution.h"
 #include "runtime/cuda/gpu.h"
 #include "runtime/executor.h"
+#include "runtime/kernel_set.h"
 #include "standalone/memory.h"
 #include "standalone/variant_choice.h"
 #include "standalone/writes.h"
@@ -24,6 +25,8 @@ struct ModelInput {
   flyback_input_info info{};
   DType dtype = DType::Int64;
   std::vector<std::int64_t> shape;  // what `info` points to
+
+  [[nodiscard]] bool is_scalar() const { return info.is_integer != 0 || info.is_real != 0; }
 };
 
 // Nothing changes once it is made, so any number of threads may use it at once.
@@ -52,6 +55,7 @@ struct LoadedModel {
   std::unique_ptr<CpuLibrary> cpu_library;
   std::unique_ptr<GpuConvolutions> gpu_convolutions;
 
+  std::unique_ptr<const KernelSet> kernels;  // for a kernel's bundle, in place of the next three
   KernelCode copy_code;
   GpuKernel copy_kernel;
   std::vector<std::unique_ptr<const Executor>> executors;  // by plan

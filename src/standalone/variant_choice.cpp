@@ -110,6 +110,12 @@ std::shared_ptr<const Plan> plan_to_run(const VariantChoice& choice, std::size_t
   return copy;
 }
 
+std::vector<std::shared_ptr<const Plan>> entries_to_run(const VariantChoice& choice) {
+  std::vector<std::shared_ptr<const Plan>> plans;
+  for (const int entry : choice.variant->entries) plans.push_back(plan_to_run(choice, entry));
+  return plans;
+}
+
 VariantChoice choose_variant(const Bundle& bundle, std::string_view device, CpuIsa isa) {
   std::vector<std::string> findings;
   VariantChoice choice;
@@ -124,7 +130,8 @@ VariantChoice choose_variant(const Bundle& bundle, std::string_view device, CpuI
     }
   }
   if (choice.variant != nullptr) return choice;
-  throw ToolchainError(concat("the bundle cannot run", device.empty() ? " here" : concat(" on ", device),
+  const std::string subject = bundle.is_kernel() ? "the kernel " + bundle.signature : "the bundle";
+  throw ToolchainError(concat(subject, " cannot run", device.empty() ? " here" : concat(" on ", device),
                               ": it has code for ", describe_targets(bundle), ", but ", join(findings, "; and ")));
 }
 

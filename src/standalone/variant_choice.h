@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "plan/bundle.h"
 
@@ -35,5 +36,6 @@ inline void switch_to_ptx(KernelCode& kernel) { kernel.binary = std::move(kernel
 
 // One of the variant's plans, with the code that the device takes. The bundle must outlive it.
 std::shared_ptr<const Plan> plan_to_run(const VariantChoice& choice, std::size_t index);
+std::vector<std::shared_ptr<const Plan>> entries_to_run(const VariantChoice& choice);
 
 }  // namespace flyback

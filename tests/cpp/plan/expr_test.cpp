@@ -21,6 +21,15 @@ TEST(Expr, SplitsWhatAReshapeMerged) {
   }
 }
 
+TEST(Expr, EvaluatesExactlyOrNotAtAll) {
+  const std::vector<std::int64_t> symbols{std::int64_t{1} << 62, 2};
+  EXPECT_EQ((s0 - 1 + floor_div(s0, s1) * 2).evaluate_exactly(symbols), Interval().high);
+  EXPECT_EQ((-2 * s0).evaluate_exactly(symbols), Interval().low);
+  for (const Expr& size : {s0 * s1, s0 + symbols[0], min(s0 * s0, s1 + 7), floor_div(4 * s0 + 1, s1)}) {
+    EXPECT_EQ(size.evaluate_exactly(symbols), std::nullopt) << to_string(size);
+  }
+}
+
 TEST(Expr, MergesWhatAReshapeSplit) {
   for (const Shape& sizes : {Shape{2, 3, 4}, Shape{s0, 12, 64}, Shape{3, s0, s1}}) {
     const Expr flat = Expr::axis(0, product(sizes));
