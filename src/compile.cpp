@@ -1,9 +1,11 @@
 #include "compile.h"
 
 #include <chrono>
+#include <memory>
 
 #include "codegen/assemble.h"
 #include "codegen/headers.h"
+#include "codegen/user_launch.h"
 #include "passes/retarget.h"
 #include "schedule/elide_copies.h"
 #include "schedule/fusion.h"
@@ -51,38 +53,22 @@ void report_fallbacks(const AtenGraph& aten, const std::vector<Fallback>& fallba
 void build(Compiled& compiled, const Target& target) {
   std::vector<KernelCode>& kernels = compiled.plan.kernels;
   std::vector<BuildRequest> requests;
+  std::vector<std::string*> binaries;
   for (std::size_t k = 0; k < kernels.size(); ++k) {
+    if (!kernels[k].binary.empty()) continue;  // Triton has built it
+    binaries.push_back(&kernels[k].binary);
     const Device device = kernels[k].device;
     requests.push_back(
         {device, kernels[k].name, compiled.sources[k], device == Device::Cuda ? cuda_headers() : cpu_headers()});
   }
   std::vector<BuildResult> results = build_kernels(requests, target);
-  for (std::size_t k = 0; k < kernels.size(); ++k) {
-    kernels[k].binary = std::move(results[k].binary);
+  for (std::size_t k = 0; k < results.size(); ++k) {
+    *binaries[k] = std::move(results[k].binary);
     ++(results[k].from_cache ? compiled.cache_hits : compiled.kernels_built);
   }
 }
 
-}  // namespace
-
-Facts traced_facts(const AtenGraph& aten) {
-  Facts facts;
-  facts.symbols.resize(static_cast<std::size_t>(aten.symbol_count));
-  const auto note = [&](const Expr& size) {
-    const Atom* atom = size.as_atom();
-    if (atom != nullptr && atom->kind == AtomKind::Symbol) facts.symbols[atom->id] = Assumptions::of(atom->hint);
-  };
-  for (const int input : aten.inputs) {
-    const AtenValue& value = aten.values[input];
-    note(value.integer);
-    for (const Expr& size : value.layout.sizes) note(size);
-    for (const Expr& stride : value.layout.strides) note(stride);
-    facts.aligned_inputs.push_back(Assumptions::of(value.layout.offset.hint() * bytes_of(value.dtype)).multiple_of_16);
-  }
-  return facts;
-}
-
-Compiled compile_to_source(const AtenGraph& aten, const Facts& facts, const CompileOptions& options) {
+Compiled run_passes(const AtenGraph& aten, const Facts& facts, const CompileOptions& options) {
   Compiled compiled;
   PassLog passes(compiled);
 
@@ -108,6 +94,38 @@ Compiled compile_to_source(const AtenGraph& aten, const Facts& facts, const Comp
   assemble(std::move(program), memory, aten, facts, options.target, compiled);
   passes.done("emit", compiled.plan);
   return compiled;
+}
+
+}  // namespace
+
+Facts traced_facts(const AtenGraph& aten) {
+  Facts facts;
+  facts.symbols.resize(static_cast<std::size_t>(aten.symbol_count));
+  const auto note = [&](const Expr& size) {
+    const Atom* atom = size.as_atom();
+    if (atom != nullptr && atom->kind == AtomKind::Symbol) facts.symbols[atom->id] = Assumptions::of(atom->hint);
+  };
+  for (const int input : aten.inputs) {
+    const AtenValue& value = aten.values[input];
+    note(value.integer);
+    for (const Expr& size : value.layout.sizes) note(size);
+    for (const Expr& stride : value.layout.strides) note(stride);
+    facts.aligned_inputs.push_back(Assumptions::of(value.layout.offset.hint() * bytes_of(value.dtype)).multiple_of_16);
+  }
+  return facts;
+}
+
+Compiled compile_to_source(const AtenGraph& aten, const Facts& facts, const CompileOptions& options) {
+  try {
+    return run_passes(aten, facts, options);
+  } catch (const UnlaunchableKernel& unlaunchable) {
+    AtenGraph without = aten;
+    std::shared_ptr<const UserKernel>& kernel = without.nodes[unlaunchable.node].user_kernel;
+    UserKernel declined = *kernel;
+    declined.obstacle = unlaunchable.what();
+    kernel = std::make_shared<const UserKernel>(std::move(declined));
+    return compile_to_source(without, facts, options);
+  }
 }
 
 Compiled compile(const AtenGraph& aten, const Facts& facts, const CompileOptions& options) {

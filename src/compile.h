@@ -49,7 +49,7 @@ struct Compiled {
 // What holds of the inputs that the graph was traced with.
 Facts traced_facts(const AtenGraph& aten);
 
-// All but the build: the kernels have their sources and no binaries.
+// All but the build: generated kernels have their sources and no binaries.
 Compiled compile_to_source(const AtenGraph& aten, const Facts& facts, const CompileOptions& options);
 
 Compiled compile(const AtenGraph& aten, const Facts& facts, const CompileOptions& options);

@@ -96,7 +96,9 @@ Variant build(Draft draft) {
   };
   for (std::size_t p = 0; p < variant.plans.size(); ++p) {
     std::vector<KernelCode>& kernels = variant.plans[p].plan.kernels;
-    for (std::size_t k = 0; k < kernels.size(); ++k) request(kernels[k], draft.sources[p][k]);
+    for (std::size_t k = 0; k < kernels.size(); ++k) {
+      if (kernels[k].binary.empty()) request(kernels[k], draft.sources[p][k]);  // or else Triton has built it
+    }
   }
   if (variant.target.compute_capability != 0) {
     constexpr int kCopyThreads = 256;

@@ -30,7 +30,8 @@ def explain(
     keep their code.
 
     `target` is a GPU such as "sm_90", or one of "cpu", "cpu-portable", "cpu-avx2" and "cpu-avx512". A GPU target needs
-    no GPU: tensors on the CPU are taken to be on it, its kernels are built, and PyTorch does the running.
+    no GPU: tensors on the CPU are taken to be on it, its kernels are built, and PyTorch does the running, which
+    then leaves out any Triton kernels.
     `options` are those of ``torch.compile(backend="flyback")``.
     """
     # These bring in torch, which `import flyback` must not.
@@ -38,25 +39,43 @@ def explain(
     from flyback._backend import backend_around
     from flyback._compile import compile_imported
     from flyback._importer import import_graph
+    from flyback._user_kernels.tracing import traceable_without_gpu, without_launches
 
     if not callable(fn):
         raise _core.InputError(f"explain needs a function or a module, not {type(fn).__name__}")
     if target is not None:
         _core.check_target(str(target))
     parsed = parse_options(options)
-    report = Report()
+    graphs: list[tuple[_core.CompiledGraph, list[Call]]] = []
 
     def compile_and_record(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         imported = import_graph(gm, example_inputs)
+        if imported.cuda_device < 0 and not str(target).startswith("sm_"):
+            _refuse_user_kernels(gm)
         compiled = compile_imported(imported, parsed, target)
-        record(report, compiled, imported.calls)
-        return compiled if compiled.runnable else gm.forward
+        graphs.append((compiled, imported.calls))
+        if compiled.runnable:
+            return compiled
+        return gm.forward if imported.cuda_device >= 0 else without_launches(gm)
 
     function = _with_own_code(_torch.original_callable(fn))
-    _torch.run_with_private_compile(
-        _with_own_code(lambda: function(*args, **kwargs)), backend_around(compile_and_record)
-    )
+    with traceable_without_gpu([str(target)]):
+        _torch.run_with_private_compile(
+            _with_own_code(lambda: function(*args, **kwargs)), backend_around(compile_and_record)
+        )
+    # Only now, since a graph's first run tunes its Triton kernels.
+    report = Report()
+    for compiled, calls in graphs:
+        record(report, compiled, calls)
     return report
+
+
+def _refuse_user_kernels(gm: GraphModule) -> None:
+    from flyback import _torch, _triton
+
+    for node in filter(_torch.calls_user_kernel, gm.graph.nodes):
+        name = _triton.name_of(_torch.user_kernel_of(node))
+        raise _core.InputError(f"the Triton kernel {name} needs a GPU: give explain a target such as 'sm_90'")
 
 
 def _with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:

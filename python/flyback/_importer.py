@@ -13,6 +13,8 @@ from flyback import _torch
 from flyback._core import AtenGraph, Expr, InputError, Slot, ValueRef
 from flyback._schemas import DTYPES, schema_of
 from flyback._sizes import Sizes, UnknownSizeError
+from flyback._user_kernels.launch import Launch
+from flyback._user_kernels.tuning import tuning_of
 from flyback._values import OPAQUE, Values, leaves, with_leaves
 
 _SCALARS = (int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -119,8 +121,19 @@ class Importer:
                 return
         if "val" not in node.meta and node.users:
             node.meta["val"] = _torch.infer_value(node)
-        if not _is_scalar_arithmetic(node):
+        if _torch.calls_user_kernel(node):
+            self._imported[node] = self._add_user_kernel(node)
+        elif not _is_scalar_arithmetic(node):
             self._imported[node] = self._add_call(node)
+
+    def _add_user_kernel(self, node: Node) -> Any:
+        results = self._add_call(node)
+        call, tuning = self._calls[-1], tuning_of(node)
+        launch = Launch(node, call.kwargs, results or {}, tuning)
+        self._graph.mark_user_kernel(len(self._calls) - 1, launch)
+        if launch.needs_tuning:
+            self._calls[-1] = call._replace(function=tuning.run)
+        return results
 
     def _argument(self, value: Any) -> Any:
         if isinstance(value, Node):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Kernel:
-    """One launch of generated code. Launches of the same code share a name."""
+    """One launch of generated code, or of a user's Triton kernel. Launches of the same code share a name."""
 
     name: str
     source: str = field(repr=False)
@@ -41,7 +41,7 @@ class Report:
     fallbacks: list[Fallback] = field(default_factory=list)
 
     def __str__(self) -> str:
-        distinct = len({kernel.source for kernel in self.kernels})
+        distinct = len({(kernel.source, kernel.binary) for kernel in self.kernels})
         lines = [f"Graphs: {self.graphs}", f"Kernel launches: {len(self.kernels)} ({distinct} distinct)"]
         for kernel in self.kernels:
             lines.append(f"  {kernel.name}: {kernel.schedule}")

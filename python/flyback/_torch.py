@@ -19,7 +19,9 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
+from torch._functorch._aot_autograd.functional_utils import from_fun
 from torch._guards import TracingContext, detect_fake_mode
+from torch._higher_order_ops import triton_kernel_wrap
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import is_contiguous_or_false, suggest_memory_format
 from torch._subclasses import fake_impls
@@ -29,6 +31,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts, ShapeEnv
 from torch.utils import _pytree as pytree
+from torch.utils import _triton as triton_support
 from torch.utils._sympy.functions import FloorDiv, PythonMod
 
 from flyback._core import CompiledGraph, InputError
@@ -49,6 +52,8 @@ Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 
 # A key of the output node's metadata: see AtenGraph::views_of_inputs.
 VIEWS_OF_INPUTS = "flyback_views_of_inputs"
+# A key of the metadata of a node that calls a Triton kernel: see eager_storages.
+_EAGER_STORAGES = "flyback_eager_storages"
 
 # The calls that stand for a `with` block in Dynamo's graphs.
 MODE_ENTRIES = {"_enter_autocast": "torch.autocast", "_enter_inference_mode": "torch.inference_mode"}
@@ -121,10 +126,67 @@ def _wrappers_would_idle(aten: GraphModule, inputs: Sequence[Any]) -> bool:
     )
 
 
-def _min_cut_partition(*args: Any, **kwargs: Any) -> Any:
+def _min_cut_partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-    return min_cut_rematerialization_partition(*args, **kwargs)
+    for node in filter(calls_user_kernel, joint.graph.nodes):
+        node.meta[_EAGER_STORAGES] = eager_storages(node)
+    return min_cut_rematerialization_partition(joint, *args, **kwargs)
+
+
+def calls_user_kernel(node: Node) -> bool:
+    """Whether it runs a Triton kernel on clones of what that writes, and gives those by name."""
+    return isinstance(node.target, HigherOrderOperator) and node.target.name() == "triton_kernel_wrapper_functional"
+
+
+def calls_user_kernel_in_place(node: Node) -> bool:
+    return isinstance(node.target, HigherOrderOperator) and node.target.name() == "triton_kernel_wrapper_mutation"
+
+
+def user_kernel_of(node: Node) -> Any:
+    return triton_kernel_wrap.kernel_side_table.get_kernel(cast(int, node.kwargs["kernel_idx"]))
+
+
+def constants_of_user_kernel(node: Node) -> dict[str, Any]:
+    return triton_kernel_wrap.kernel_side_table.get_constant_args(cast(int, node.kwargs["constant_args_idx"]))
+
+
+def written_by_user_kernel(arguments: dict[str, Any], call: dict[str, Any]) -> list[str]:
+    """`call` has the node's other keyword arguments."""
+    traced = pytree.tree_map_only(torch.Tensor, from_fun, arguments)
+    return triton_kernel_wrap.get_mutated_tensors(
+        call["kernel_idx"], call["constant_args_idx"], traced, call["tma_descriptor_metadata"]
+    )
+
+
+def eager_storages(node: Node) -> dict[str, int]:
+    """Numbers a Triton kernel's tensors by their storage, as it was before the partitioner merged equal nodes."""
+    if _EAGER_STORAGES in node.meta:
+        return cast(dict[str, int], node.meta[_EAGER_STORAGES])
+    traced: Any = torch.fx.map_arg(node.kwargs["kwargs"], lambda it: it.meta.get("val"))
+    keys = {name: storage_key(value) for name, value in traced.items() if isinstance(value, torch.Tensor)}
+    return {name: list(keys.values()).index(key) for name, key in keys.items()}
+
+
+@contextlib.contextmanager
+def triton_taken_as_usable(descriptor_api: str | None) -> Iterator[None]:
+    """Dynamo knows Triton's kernels and descriptors only where there is a GPU to run them."""
+    answers = {
+        "has_triton": True,
+        "has_triton_tensor_descriptor_host_tma": descriptor_api == "stable",
+        "has_triton_experimental_host_tma": descriptor_api == "experimental",
+    }
+    usual = {name: getattr(triton_support, name) for name in answers}
+
+    def answer(name: str, *args: Any, **kwargs: Any) -> Any:
+        return answers[name] if answers else usual[name](*args, **kwargs)
+
+    vars(triton_support).update({name: functools.partial(answer, name) for name in answers})
+    try:
+        yield
+    finally:
+        vars(triton_support).update(usual)
+        answers.clear()  # a module that was imported meanwhile keeps the functions that it found
 
 
 def mark_boxed(function: Any) -> None:
@@ -324,6 +386,11 @@ def traced_value(shape_env: Any, expression: sympy.Expr) -> int | None:
     """What the expression came to when it was traced, or None if it depends on data."""
     value = expression.xreplace(shape_env.backed_var_to_val)
     return int(value) if sympy.sympify(value).is_Integer else None
+
+
+def as_traced(value: Any) -> Any:
+    """For a symbolic integer, its traced_value. Anything else is left as it is."""
+    return traced_value(shape_env_of(value), current_expression(value)) if isinstance(value, torch.SymInt) else value
 
 
 def backend_named(name: str) -> Compiler:

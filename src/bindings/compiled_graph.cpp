@@ -5,12 +5,15 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <atomic>
 #include <memory>
+#include <utility>
 
 #include "bindings/runner.h"
 #include "compile.h"
 #include "runtime/cuda/devices.h"
+#include "triton/user_kernel.h"
 
 namespace flyback {
 namespace {
@@ -33,6 +36,8 @@ std::shared_ptr<const Plan> plan_of(const std::shared_ptr<const Compiled>& compi
   return {compiled, &compiled->plan};
 }
 
+bool needs_tuning(const AtenNode& node) { return node.user_kernel && node.user_kernel->needs_tuning; }
+
 class CompiledGraph {
  public:
   // Takes the contents of `source`. With no `target` the code is for this machine.
@@ -49,14 +54,15 @@ class CompiledGraph {
       options.target.isa = isa;
     }
 
-    const auto graph = std::make_shared<const AtenGraph>(std::move(source));
-    Facts facts = traced_facts(*graph);
-    first_ = compile_without_gil(*graph, facts, options);
-    if (names_gpu || options.target.isa > host_isa()) return;
-    runner_.emplace(
-        cuda_device, constants, std::move(callee_of),
-        [graph, options](const Facts& wider) { return plan_of(compile_without_gil(*graph, wider, options)); },
-        std::move(facts), plan_of(first_));
+    const bool can_run = !names_gpu && options.target.isa <= host_isa();
+    Recipe recipe{nullptr, options, can_run, cuda_device, constants, std::move(callee_of)};
+    if (can_run && std::ranges::any_of(source.nodes, needs_tuning)) {
+      once_tuned_ = recipe;
+      once_tuned_->graph = std::make_shared<const AtenGraph>(source);
+      source.tunes_user_kernels = true;
+    }
+    recipe.graph = std::make_shared<const AtenGraph>(std::move(source));
+    follow(recipe);
   }
   CompiledGraph(const CompiledGraph&) = delete;
   CompiledGraph& operator=(const CompiledGraph&) = delete;
@@ -64,12 +70,15 @@ class CompiledGraph {
   nb::list call(nb::list inputs) {
     if (!runner_) throw InputError("this graph was compiled for another machine, so it can be read but not run");
     ++runs_;
-    return runner_->call(std::move(inputs));
+    if (!once_tuned_) return runner_->call(std::move(inputs));
+    nb::list outputs = runner_->call(std::move(inputs));
+    if (const std::optional<Recipe> recipe = std::exchange(once_tuned_, std::nullopt)) follow(*recipe);
+    return outputs;
   }
 
   nb::list call_unboxed(const nb::args& inputs) { return call(nb::list(inputs)); }
 
-  [[nodiscard]] bool runnable() const { return runner_.has_value(); }
+  [[nodiscard]] bool runnable() const { return runner_ != nullptr; }
   [[nodiscard]] std::int64_t runs() const { return runs_; }
   [[nodiscard]] const std::vector<std::pair<std::string, double>>& pass_timings() const { return first_->timings; }
 
@@ -103,9 +112,33 @@ class CompiledGraph {
   }
 
  private:
+  struct Recipe {
+    std::shared_ptr<const AtenGraph> graph;
+    CompileOptions options;
+    bool can_run = false;
+    int cuda_device = -1;
+    nb::list constants;
+    nb::object callee_of;
+  };
+
+  void follow(const Recipe& recipe) {
+    Facts facts = traced_facts(*recipe.graph);
+    first_ = compile_without_gil(*recipe.graph, facts, recipe.options);
+    if (!recipe.can_run) return;
+    auto runner = std::make_unique<Runner>(
+        recipe.cuda_device, recipe.constants, recipe.callee_of,
+        [graph = recipe.graph, options = recipe.options](const Facts& wider) {
+          return plan_of(compile_without_gil(*graph, wider, options));
+        },
+        std::move(facts), plan_of(first_));
+    tuning_runner_ = std::exchange(runner_, std::move(runner));
+  }
+
   std::shared_ptr<const Compiled> first_;  // for the inputs that the graph was traced with
-  std::optional<Runner> runner_;
-  std::int64_t runs_ = 0;  // under the GIL
+  std::unique_ptr<Runner> runner_;
+  std::optional<Recipe> once_tuned_;       // until the first call has tuned the users' kernels
+  std::unique_ptr<Runner> tuning_runner_;  // kept, since another thread may still be in it
+  std::int64_t runs_ = 0;                  // under the GIL
 };
 
 }  // namespace

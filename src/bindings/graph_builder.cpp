@@ -4,6 +4,9 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <memory>
+
+#include "bindings/user_kernel.h"
 #include "ops/aten.h"
 #include "support/error.h"
 
@@ -146,6 +149,10 @@ void bind_graph_builder(nb::module_& module) {
       .def("add_none", [](AtenGraph& graph) { return add_value(graph, AtenValue::Kind::None); })
       .def("add_input", [](AtenGraph& graph, ValueRef input) { graph.inputs.push_back(input.value); })
       .def("add_node", add_node)
+      .def("mark_user_kernel",
+           [](AtenGraph& graph, std::size_t node, nb::handle launch) {
+             graph.nodes.at(node).user_kernel = std::make_shared<const UserKernel>(user_kernel_of(launch));
+           })
       .def("mark_view_of_input",
            [](AtenGraph& graph, std::size_t output, std::size_t input) { graph.views_of_inputs[output] = input; })
       .def(

@@ -6,6 +6,7 @@
 
 #include "codegen/cuda/emit_attention.h"
 #include "codegen/emit.h"
+#include "codegen/user_launch.h"
 #include "schedule/specialise.h"
 #include "support/log.h"
 
@@ -19,7 +20,8 @@ std::string kernel_name(const AtenGraph& aten, const std::vector<int>& origins) 
   std::string name = "fused";
   std::vector<std::string> seen;
   for (const int origin : origins) {
-    const std::string& op = aten.nodes[origin].op;
+    // All that a user's kernel adds to a generated one is the copy of a tensor that it writes.
+    const std::string op = aten.nodes[origin].user_kernel ? "aten.clone" : aten.nodes[origin].op;
     const std::size_t start = op.find('.') + 1;
     std::string word;
     for (const char letter : op.substr(start, op.find('.', start) - start)) {
@@ -33,11 +35,10 @@ std::string kernel_name(const AtenGraph& aten, const std::vector<int>& origins) 
   return name;
 }
 
-std::string identity_of(const Specialised& specialised) {
-  std::string key = to_string(specialised.kernel);
-  for (const Parameter& p : specialised.parameters) {
-    key += concat(static_cast<int>(p.kind), int{p.assumed.multiple_of_16}, int{p.assumed.equal_to_1},
-                  int{p.assumed.fits_32_bits});
+std::string identity_of(std::string key, const Specialisation& parameters) {
+  for (const Parameter& p : parameters) {
+    key += concat(static_cast<int>(p.kind), p.dtype, int{p.written}, int{p.assumed.multiple_of_16},
+                  int{p.assumed.equal_to_1}, int{p.assumed.fits_32_bits});
   }
   return key;
 }
@@ -63,7 +64,8 @@ class Assembler {
   void add_launch(Task& task) {
     Specialised specialised = specialise_(std::move(*task.kernel()));
     if (aten_.standalone) report_bad_indices(specialised);
-    const auto [known, is_new] = numbers_.emplace(identity_of(specialised), static_cast<int>(emitted_.size()));
+    const auto [known, is_new] = numbers_.emplace(identity_of(to_string(specialised.kernel), specialised.parameters),
+                                                  static_cast<int>(emitted_.size()));
     if (is_new) add_kernel(specialised, kernel_name(aten_, task.origins));
     const int number = known->second;
     const Emitted& emitted = emitted_[number];
@@ -93,6 +95,28 @@ class Assembler {
     compiled_.launches.push_back({known->second, std::move(task.origins), std::move(emitted.schedule), {}});
   }
 
+  void add_user_launch(const HostCall& call, Task& task) {
+    const UserKernel& kernel = *aten_.nodes[call.callee].user_kernel;
+    Plan& plan = compiled_.plan;
+    auto [linked, description] = link_user_kernel(kernel, call, specialise_, target_, plan.buffers);
+    // These two change a launch and leave the cubin as it is.
+    const std::string needs = concat(int{linked.code.needs.is_cooperative}, int{linked.code.needs.starts_early});
+    const auto [known, is_new] = numbers_.emplace(identity_of(linked.code.binary + needs, linked.code.parameters),
+                                                  static_cast<int>(emitted_.size()));
+    const int number = known->second;
+    if (is_new) {
+      if (logging(LogLevel::Decisions)) log(LogLevel::Decisions, concat(kernel.name, ": ", description));
+      emitted_.emplace_back();
+      plan.kernels.push_back(std::move(linked.code));
+      compiled_.sources.push_back(kernel.source);
+    }
+    linked.launch.kernel = number;
+    for (const int buffer : linked.scratch_buffers) plan.steps.emplace_back(Allocate{buffer});
+    plan.steps.emplace_back(std::move(linked.launch));
+    for (const int buffer : linked.scratch_buffers) plan.steps.emplace_back(Release{buffer});
+    compiled_.launches.push_back({number, std::move(task.origins), std::move(description), {}});
+  }
+
  private:
   void add_kernel(const Specialised& specialised, const std::string& name) {
     const Kernel& kernel = specialised.kernel;
@@ -120,19 +144,23 @@ void assemble(Program program, const std::vector<MemorySteps>& memory, const Ate
               const Target& target, Compiled& compiled) {
   Assembler assembler(program, aten, facts, target, compiled);
   Plan& plan = compiled.plan;
+  plan.buffers.assign(program.buffers.begin(), program.buffers.end());
   const auto add_steps = [&](const std::vector<Step>& steps) {
     plan.steps.insert(plan.steps.end(), steps.begin(), steps.end());
   };
   for (std::size_t t = 0; t < program.tasks.size(); ++t) {
     Task& task = program.tasks[t];
     add_steps(memory[t].before);
+    auto* call = std::get_if<HostCall>(&task.work);
     if (auto* product = std::get_if<MatMul>(&task.work)) {
       const bool on_gpu = program.buffers[product->out.buffer].device == Device::Cuda;
       compiled.library_calls.push_back({task.origins[0], on_gpu ? "cuBLASLt" : "PyTorch"});
       plan.steps.emplace_back(std::move(*product));
     } else if (const std::optional<FusedAttention> attention = fused_attention_in(task, aten)) {
       assembler.add_attention(*attention, task);
-    } else if (auto* call = std::get_if<HostCall>(&task.work)) {
+    } else if (call != nullptr && call->op == kUserLaunch) {
+      assembler.add_user_launch(*call, task);
+    } else if (call != nullptr) {
       if (call->is_library) compiled.library_calls.push_back({task.origins[0], "PyTorch"});
       plan.steps.emplace_back(std::move(*call));
     } else {
@@ -142,7 +170,6 @@ void assemble(Program program, const std::vector<MemorySteps>& memory, const Ate
   }
   add_steps(memory.back().before);
   plan.symbol_count = program.symbol_count;
-  plan.buffers.assign(program.buffers.begin(), program.buffers.end());
   plan.inputs = std::move(program.inputs);
   plan.outputs = std::move(program.outputs);
 }

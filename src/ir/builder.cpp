@@ -128,6 +128,14 @@ NodeId GraphBuilder::result(NodeId call, const Buffer& buffer, std::span<const N
   return append(std::move(node));
 }
 
+NodeId GraphBuilder::result_in_place(NodeId call, NodeId store) {
+  Node node = (*this)[store];
+  node.kind = NodeKind::Result;
+  node.operands = {call, store};
+  node.in_place = true;
+  return append(std::move(node));
+}
+
 NodeId GraphBuilder::fresh_store(NodeId value, std::vector<Expr> strides) {
   Node node = like(NodeKind::Store, value);
   node.strides = std::move(strides);

@@ -24,6 +24,7 @@ class GraphBuilder {
   NodeId input(const Buffer& buffer);
   NodeId call(Call call, Device device, std::vector<NodeId> reads);
   NodeId result(NodeId call, const Buffer& buffer, std::span<const NodeId> aliases = {});
+  NodeId result_in_place(NodeId call, NodeId store);
   NodeId fresh_store(NodeId value, std::vector<Expr> strides);
   NodeId update(NodeId input, NodeId value);
 

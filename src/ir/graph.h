@@ -64,6 +64,7 @@ struct Node {
   Reduction reduction = Reduction::Sum;
   bool wraps = false;
   bool accumulates = false;
+  bool in_place = false;  // of a Result: it is operand 1, a Store that only its Call uses, as the call leaves it
   std::shared_ptr<const Call> call;
 
   int origin = -1;  // the ATen node that this came from

@@ -89,6 +89,7 @@ class GraphParser {
       case NodeKind::Input:
       case NodeKind::Result:
       case NodeKind::Store:
+        node.in_place = node.kind == NodeKind::Result && line.accept("in_place");
         node.strides = line.accept("strides") ? exprs(line, sizes_) : contiguous_strides(node.sizes);
         break;
       case NodeKind::Constant: node.value = line.scalar(node.dtype); break;

@@ -54,8 +54,9 @@ std::string definition(const Node& node, const CallPrinter& calls) {
     case NodeKind::Input:
     case NodeKind::Result:
     case NodeKind::Store:
-      if (node.strides == contiguous_strides(node.sizes)) break;
-      return concat(name, operands, " strides [", join(node.strides), ']');
+      return concat(
+          name, operands, node.in_place ? " in_place" : "",
+          node.strides == contiguous_strides(node.sizes) ? "" : concat(" strides [", join(node.strides), ']'));
     case NodeKind::Constant: return concat(name, ' ', scalar_text(node.value, node.dtype));
     case NodeKind::Index: return concat(name, operands, operands.empty() ? " " : " at ", index);
     case NodeKind::Map: return concat(node.op, operands);

@@ -257,7 +257,11 @@ class GraphVerifier {
         for (std::size_t k = 1; k < node.operands.size(); ++k) {
           require(operand(k).in_memory(), "an operand is not in memory");
         }
-        return;
+        if (!node.in_place) return;
+        check_arity(node, 2);
+        require(operand(1).kind == NodeKind::Store && operand(1).strides == node.strides,
+                "it is not in place of a store with its strides");
+        return check_alike(node, operand(1));
       case NodeKind::Store: check_arity(node, 1); return check_alike(node, operand(0));
       case NodeKind::Constant:
         check_arity(node, 0);

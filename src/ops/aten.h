@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <string>
 #include <variant>
 #include <vector>
@@ -43,11 +44,14 @@ struct NamedArgument {
   Argument argument;
 };
 
+struct UserKernel;
+
 struct AtenNode {
-  std::string op;                        // "aten.add.Tensor", "prims.fma.default", "higher_order.cond"
-  std::vector<NamedArgument> arguments;  // in the schema's order, with its defaults filled in
-  std::vector<int> results;              // values, flattened
-  bool mutates = false;                  // the schema writes to an argument
+  std::string op;                                      // "aten.add.Tensor", "prims.fma.default", "higher_order.cond"
+  std::vector<NamedArgument> arguments;                // in the schema's order, with its defaults filled in
+  std::vector<int> results;                            // values, flattened
+  bool mutates = false;                                // the schema writes to an argument
+  std::shared_ptr<const UserKernel> user_kernel = {};  // if the node calls one
 };
 
 // A host call's callee is its node's position. Integer arithmetic and getitem have no nodes: they are already folded
@@ -64,6 +68,8 @@ struct AtenGraph {
 
   // For a bundle, where no PyTorch will be there to run an op.
   bool standalone = false;
+  // PyTorch runs each user's kernel that needs tuning, and so times its configs on real inputs.
+  bool tunes_user_kernels = false;
 
   // PyTorch's settings when the graph was traced.
   bool allow_tf32 = false;

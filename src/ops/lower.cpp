@@ -8,6 +8,7 @@
 
 #include "ops/host_call.h"
 #include "ops/table.h"
+#include "ops/user_kernels.h"
 #include "support/error.h"
 
 namespace flyback {
@@ -63,7 +64,7 @@ void require_inside_root(const Site& site, int root) {
 
 class Driver {
  public:
-  explicit Driver(const AtenGraph& aten) : aten_(aten), tensors_(aten, builder_) {}
+  explicit Driver(const AtenGraph& aten) : aten_(aten), tensors_(aten, builder_), user_kernels_(tensors_) {}
 
   // Given a reason to keep eager's order, every node becomes a host call.
   Lowered run(const std::optional<std::string>& eager_reason) && {
@@ -92,12 +93,12 @@ class Driver {
     if (node.mutates) throw NeedsEagerOrder{concat("the graph has ", node.op, ", which writes to a tensor")};
 
     std::string reason = "it has no lowering";
-    if (const Lowering* lowering = lowerings().find(node.op)) {
-      try {
-        return apply_lowering(*lowering, node);
-      } catch (const Declined& declined) {
-        reason = declined.what();
-      }
+    try {
+      if (node.user_kernel) return user_kernels_.lower(position);
+      if (user_kernels_.lower_write_back(node)) return;
+      if (const Lowering* lowering = lowerings().find(node.op)) return apply_lowering(*lowering, node);
+    } catch (const Declined& declined) {
+      reason = declined.what();
     }
     if (is_library_op(node.op) && !aten_.standalone) return add_host_call(tensors_, position, true);
     fall_back(position, std::move(reason));
@@ -179,6 +180,7 @@ class Driver {
   const AtenGraph& aten_;
   GraphBuilder builder_;
   Tensors tensors_;
+  UserKernels user_kernels_;
   Lowered lowered_;
 };
 

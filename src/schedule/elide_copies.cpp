@@ -10,8 +10,12 @@ void elide_copies(Program& program) {
   if (std::ranges::none_of(program.tasks, [](const Task& task) { return task.copy.has_value(); })) return;
 
   std::vector<int> last_read(program.buffers.size(), -1);
+  std::vector<bool> is_changed_by_call(program.buffers.size());
   for (int t = 0; t < std::ssize(program.tasks); ++t) {
-    for (const int buffer : buffers_used(program, program.tasks[t]).reads) last_read[buffer] = t;
+    const BufferUse use = buffers_used(program, program.tasks[t]);
+    for (const int buffer : use.reads) last_read[buffer] = t;
+    if (!std::holds_alternative<HostCall>(program.tasks[t].work)) continue;
+    for (const int buffer : use.writes) is_changed_by_call[buffer] = true;
   }
   std::vector<int> renamed(program.buffers.size());
   std::iota(renamed.begin(), renamed.end(), 0);
@@ -45,6 +49,24 @@ void elide_copies(Program& program) {
       renamed[scratch] = copy->to;
       dropped[out] = dropped[t] = true;
     }
+  }
+
+  // A host call's result cannot be made elsewhere, so its memory serves as the destination.
+  for (int t = 0; t < std::ssize(program.tasks); ++t) {
+    const auto& copy = program.tasks[t].copy;
+    if (!copy || dropped[t] || last_read[copy->from] != t) continue;
+    ProgramBuffer& from = program.buffers[copy->from];
+    const int to = resolve(copy->to);
+    const bool is_ours = from.source == Source::FreshResult && from.may_alias.empty() && !from.escapes;
+    if (is_ours && is_dense(from.layout) && is_allocated(to) && is_changed_by_call[copy->to]) {
+      from.escapes = program.buffers[to].escapes;
+      renamed[to] = copy->from;
+      dropped[t] = true;
+    }
+  }
+  for (Operand& output : program.outputs) for_each_buffer(output, [&](int& buffer, bool) { buffer = resolve(buffer); });
+  for (ProgramBuffer& buffer : program.buffers) {
+    for (int& alias : buffer.may_alias) alias = resolve(alias);
   }
 
   std::vector<Task> kept;

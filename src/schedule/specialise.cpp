@@ -82,6 +82,22 @@ Assumptions Specialiser::known_of(const Atom& symbol) const {
   return from_inputs_[symbol.id] ? facts_.symbols[symbol.id] : Assumptions{};
 }
 
+Assumptions Specialiser::known_of(const Expr& size) const {
+  if (size.is_constant()) return Assumptions::of(size.constant());
+  if (const Atom* atom = size.as_atom(); atom != nullptr && atom->kind == AtomKind::Symbol) return known_of(*atom);
+  bool can_guard = true;
+  size.for_each_atom([&](const Atom& atom) { can_guard &= atom.kind != AtomKind::Symbol || from_inputs_[atom.id]; });
+  if (!can_guard) return {};
+  // Only what follows from the facts, so that a guard which fails always weakens one of them.
+  const Expr known = size.substitute([&](const Atom& atom) -> std::optional<Expr> {
+    const Assumptions assumed = known_of(atom);
+    if (assumed.equal_to_1) return 1;
+    if (!assumed.multiple_of_16) return std::nullopt;
+    return Expr::symbol(atom.id, {}, atom.hint / kMultiple) * kMultiple;
+  });
+  return {is_multiple(known, kMultiple), known == 1, facts_.small_indices && Assumptions::of(size.hint()).fits_32_bits};
+}
+
 void Specialiser::add_pointers(Specialised& result) const {
   const bool on_gpu = result.kernel.device == Device::Cuda;
   std::vector<std::int64_t> offsets;

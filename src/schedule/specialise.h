@@ -23,6 +23,8 @@ class Specialiser {
 
   [[nodiscard]] Specialised operator()(Kernel kernel) const;
   [[nodiscard]] bool is_aligned(int buffer) const { return is_aligned_[buffer]; }
+  // What the facts say of a size, and a guard can confirm.
+  [[nodiscard]] Assumptions known_of(const Expr& size) const;
 
  private:
   void add_pointers(Specialised& result) const;

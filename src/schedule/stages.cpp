@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <unordered_set>
 #include <utility>
 
 #include "schedule/axes.h"
@@ -56,6 +57,7 @@ class Stager {
   // A value that a Store or Update takes is best computed straight into that layout. The first Store wins.
   void note_wish(NodeId id) {
     const Node& node = graph_[id];
+    if (node.in_place) overwritten_.insert(node.operands[1]);
     if (placement_[id] == Placement::Dead) return;
     if (node.kind == NodeKind::Store) wishes_[node.operands[0]] = id;
     if (node.kind == NodeKind::Update && wishes_[node.operands[1]] < 0 && is_dense(graph_[node.operands[0]].layout())) {
@@ -79,7 +81,7 @@ class Stager {
   TensorRef add_home(NodeId id, const std::function<std::vector<Expr>()>& own_strides) {
     const NodeId wish = wishes_[id];
     const TensorRef home = add_buffer(graph_[id], wish >= 0 ? graph_[wish].strides : own_strides());
-    if (wish >= 0 && graph_[wish].kind == NodeKind::Store) homes_[wish] = home;
+    if (wish >= 0 && graph_[wish].kind == NodeKind::Store && !overwritten_.contains(wish)) homes_[wish] = home;
     return home;
   }
 
@@ -102,7 +104,30 @@ class Stager {
     const auto& from = homes_[id];
     const bool copies =
         from && same_places(from->layout, to.layout) && node.device == program_.buffers[to.buffer].device;
-    add_task(inliner, origin, copies ? std::optional(Copy{from->buffer, to.buffer}) : std::nullopt);
+    add_task(inliner, origin, copies ? Copy{from->buffer, to.buffer} : as_reshaping_copy(inliner.builder().kernel()));
+  }
+
+  // A user's kernel is often given a tensor in another shape, with every element where it was.
+  [[nodiscard]] std::optional<Copy> as_reshaping_copy(const Kernel& kernel) const {
+    if (kernel.body.size() != 1 || kernel.body[0].kind != InstrKind::Load) return std::nullopt;
+    const Instr& load = kernel.body[0];
+    const Write& write = kernel.writes[0];
+    if (!worked_in_.contains(load.buffer) && !worked_in_.contains(write.buffer)) return std::nullopt;
+    const Buffer& from = program_.buffers[load.buffer];
+    const Buffer& to = program_.buffers[write.buffer];
+    const bool are_alike = from.dtype == to.dtype && from.device == to.device && is_dense(from.layout) &&
+                           is_dense(to.layout) && product(from.layout.sizes) == product(to.layout.sizes);
+    if (!are_alike || recombine(load.index) != recombine(write.index)) return std::nullopt;
+    return Copy{load.buffer, write.buffer};
+  }
+
+  void stage_store(NodeId id) {
+    if (homes_[id]) return;
+    const Node& node = graph_[id];
+    const TensorRef home = add_buffer(node, node.strides);
+    homes_[id] = home;
+    if (overwritten_.contains(id)) worked_in_.insert(home.buffer);
+    if (graph_[node.operands[0]].kind != NodeKind::Undefined) fill(home, node.operands[0], node.origin);
   }
 
   void stage(NodeId id) {
@@ -113,9 +138,7 @@ class Stager {
       case NodeKind::Call: stage_call(node); break;
       case NodeKind::Update: updates_.push_back(id); break;
       case NodeKind::Scatter: stage_scatter(id); break;
-      case NodeKind::Store:
-        if (!homes_[id]) fill(*(homes_[id] = add_buffer(node, node.strides)), node.operands[0], node.origin);
-        break;
+      case NodeKind::Store: stage_store(id); break;
       default: stage_value(id);
     }
   }
@@ -202,6 +225,10 @@ class Stager {
 
   void add_result(NodeId id, Source source) {
     const Node& result = graph_[id];
+    if (result.in_place) {
+      homes_[id] = homes_[result.operands[1]];
+      return;
+    }
     homes_[id] = add_buffer(result, result.strides, source);
     std::vector<int> aliases;
     for (const NodeId alias : std::span(result.operands).subspan(1)) {
@@ -246,6 +273,8 @@ class Stager {
   std::vector<std::optional<TensorRef>> homes_;
   std::vector<NodeId> wishes_;
   std::vector<NodeId> updates_;
+  std::unordered_set<NodeId> overwritten_;  // the Stores that a call changes in place
+  std::unordered_set<int> worked_in_;       // their buffers
   Program program_;
 };
 

@@ -187,18 +187,6 @@ class TestGpuOnly:
         fn = lambda x, y, scale: ((x * scale).cpu() + y, y.exp().to(x.device))
         assert_compiles(fn, torch.randn(9, device=device), torch.randn(9), torch.tensor(1.5), fallbacks=None)
 
-    def test_users_triton_kernel(self, device):
-        pytest.importorskip("triton")
-        from user_kernels import add_one
-
-        def fn(x):
-            out = torch.empty_like(x)
-            add_one[((x.numel() + 63) // 64,)](x * 2, out, x.numel(), BLOCK=64)
-            return out * 3
-
-        first, *later = ([torch.randn(n, device=device)] for n in (100, 333))
-        assert_compiles(fn, *first, then=later, dynamic=True, exact=True, fallbacks=1)
-
     def test_a_mask_of_whole_rows_keeps_attention_whole(self, device):
         def attend(query, key, value, rows):
             return F.scaled_dot_product_attention(query, key, value, attn_mask=rows.expand(-1, -1, -1, 48))

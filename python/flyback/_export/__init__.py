@@ -28,6 +28,7 @@ def export(
 
     from flyback._export.exporter import Exporter
     from flyback._export.programs import parameters_of, program_of
+    from flyback._user_kernels.tracing import traceable_without_gpu
 
     is_program = isinstance(model, torch.export.ExportedProgram)
     if is_program and path is None and isinstance(args, (str, os.PathLike)):
@@ -44,7 +45,9 @@ def export(
         raise InputError(f"export's args must be a tuple of example inputs, not a {type(args).__name__}")
 
     exporter = Exporter(target)
-    if is_program:
-        exporter.write(model, Path(path))
-    else:
-        exporter.write(program_of(model, args, dict(kwargs or {}), dynamic_shapes), Path(path), parameters_of(model))
+    with traceable_without_gpu(exporter.targets or ()):
+        if is_program:
+            exporter.write(model, Path(path))
+        else:
+            program = program_of(model, args, dict(kwargs or {}), dynamic_shapes)
+            exporter.write(program, Path(path), parameters_of(model))

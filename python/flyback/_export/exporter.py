@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 import flyback
 from flyback import _torch
 from flyback._core import BundleWriter, FallbackError, InputError
-from flyback._export.functional import make_functional
+from flyback._export.functional import Functional, make_functional
 from flyback._export.importer import BundleImporter
 from flyback._export.programs import refuse_merged_inputs
 from flyback._export.real_scalars import reals_as_tensors
@@ -21,6 +21,7 @@ from flyback._export.weights import Storages, Weight, checked
 from flyback._importer import Call
 from flyback._report import innermost_line
 from flyback._schemas import DTYPES
+from flyback._user_kernels.tuning import needs_tuning, tune
 
 
 class Exporter:
@@ -30,8 +31,8 @@ class Exporter:
         targets = [target] if isinstance(target, str) else target
         if not (targets is None or (isinstance(targets, Sequence) and all(isinstance(it, str) for it in targets))):
             raise InputError(f"the target must be a name such as 'cpu' or 'sm_90', or a list of them, not {target!r}")
-        self._targets = None if targets is None else list(targets)
-        self._writer = BundleWriter(["cpu"] if self._targets is None else self._targets)
+        self.targets = None if targets is None else list(targets)
+        self._writer = BundleWriter(["cpu"] if self.targets is None else self.targets)
         self._calls: list[list[Call]] = []  # by graph and node
         self._ranges: dict[sympy.Expr, Range] = {}
 
@@ -45,8 +46,10 @@ class Exporter:
         for name, value in zip([*signature.inputs, *signature.outputs], [*inputs, *outputs], strict=True):
             if isinstance(value, torch.Tensor) and (value.dtype not in DTYPES or value.layout is not torch.strided):
                 raise InputError(f"{name} is a {value.layout} tensor of {value.dtype}, which a bundle cannot pass")
-        if self._targets is None:
+        if self.targets is None:
             self._writer = BundleWriter([_target_of([*inputs, *(weight.value for weight in functional.weights)])])
+        if needs_tuning(functional.gm):
+            self._tune(program, functional)
         self._storages = Storages(self._writer)
         self._ranges = ranges_of(program, functional.gm, inputs)
         # Where the second trace found two sizes unequal, it took the route that serves any.
@@ -61,6 +64,24 @@ class Exporter:
             has_dropout = any("dropout" in line or "bernoulli" in line for line in lines)
             advice = ["If dropout is not wanted, call model.eval() before exporting."] if has_dropout else []
             raise FallbackError("\n".join(["a bundle cannot hold these ops, which need PyTorch:", *lines, *advice]))
+
+    def _tune(self, program: torch.export.ExportedProgram, functional: Functional) -> None:
+        """On copies of the example inputs, if they are on a GPU that the bundle is for."""
+        leaves = _torch.pytree.tree_leaves(program.example_inputs)
+        if len(leaves) != len(functional.inputs):
+            return
+        examples = [leaf for leaf, traced in zip(leaves, functional.inputs, strict=True) if is_passed(traced)]
+        values = [*examples, *(weight.value for weight in functional.weights)]
+        if any(isinstance(it, torch.Tensor) and _torch.is_fake(it) for it in examples):
+            return
+        here = _target_of(values)
+        if here == "cpu" or here not in (self.targets or [here]):
+            return
+        copies = [
+            it.detach().clone(memory_format=torch.contiguous_format) if isinstance(it, torch.Tensor) else it
+            for it in examples
+        ]
+        tune(functional.gm, [*copies, *(it.value.clone() if it.is_state else it.value for it in functional.weights)])
 
     def _add_graph(
         self,

@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 from flyback import _torch
 from flyback._core import InputError
 from flyback._decompositions import decompositions
+from flyback._export.kernel_strides import keep_kernel_strides
 from flyback._export.signature import is_passed
 from flyback._export.weights import Weight, arrange_weights, store_filters_channels_last
 from flyback._schemas import schema_of
@@ -86,6 +87,8 @@ def _only_reads(gm: GraphModule) -> bool:
     def is_plain(op: Any) -> bool:
         if not isinstance(op, _torch.OpOverload):
             return not isinstance(op, _torch.HigherOrderOperator)
+        if op.namespace not in ("aten", "prims", "flyback"):  # functionalising is what opens a triton_op
+            return False
         return not schema_of(op).mutates and op is not aten.native_batch_norm.default  # which writes without saying so
 
     return all(is_plain(node.target) for node in gm.graph.nodes)
@@ -102,6 +105,9 @@ def _copy_of(gm: GraphModule) -> GraphModule:
             node.target = aten.reshape.default
         elif isinstance(node.target, _torch.OpOverload) and schema_of(node.target).mutates:
             written_later.add(_base_of(node))
+        elif _torch.calls_user_kernel_in_place(node):
+            written_later.update(map(_base_of, node.all_input_nodes))
+    keep_kernel_strides(graph)
     named = {node.target: _torch.attribute_of(node) for node in gm.graph.find_nodes(op="get_attr")}
     return GraphModule({name: _copy_of(it) if isinstance(it, GraphModule) else it for name, it in named.items()}, graph)
 

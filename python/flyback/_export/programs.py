@@ -1,5 +1,6 @@
 """Gets a module's program from torch.export, which takes a tensor that it meets twice for one input."""
 
+import contextlib
 import inspect
 from collections import defaultdict
 from typing import Any
@@ -9,6 +10,7 @@ from torch.export.graph_signature import InputKind
 
 from flyback import _torch
 from flyback._core import InputError
+from flyback._user_kernels.tracing import NeedsDynamoError, direct_calls_traced
 
 
 def program_of(
@@ -28,7 +30,9 @@ def program_of(
             leaves[position] = leaves[position].detach().clone()
         args, kwargs = _torch.pytree.tree_unflatten(leaves, spec)
     with torch.no_grad():
-        return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+        with contextlib.suppress(NeedsDynamoError), direct_calls_traced():
+            return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+        return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=True)
 
 
 def parameters_of(model: torch.nn.Module) -> list[str]:

@@ -1,0 +1,1 @@
+"""Users' Triton kernels in graphs. Nothing here imports Triton until a graph has one."""
