@@ -12,7 +12,7 @@ import flyback.triton as ft
 
 
 @triton.jit
-def axpy(x_ptr, y_ptr, out_ptr, alpha, n, BLOCK: tl.constexpr):
+def axpy(x_ptr, y_ptr, out_ptr, alpha, n, BLOCK: tl.constexpr):  # noqa: ANN001, ANN201
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = at < n
     tl.store(out_ptr + at, alpha * tl.load(x_ptr + at, inside) + tl.load(y_ptr + at, inside), inside)

@@ -55,7 +55,7 @@ class TestSettings:
 
 def test_import_loads_no_framework_and_no_gpu_library():
     loaded = run_script("""
-        import sys, flyback
+        import sys, flyback, flyback.triton
         assert set(flyback.stats().values()) == {0}
         print(*(name for name in ("torch", "triton", "sympy", "numpy") if name in sys.modules))
         maps = open("/proc/self/maps").read()
@@ -78,8 +78,11 @@ def test_entry_point_needs_no_import_and_loads_no_more_of_inductor_than_aot_eage
 
 
 def test_public_names():
-    assert [module.name for module in pkgutil.iter_modules(flyback.__path__) if module.name[0] != "_"] == ["testing"]
-    assert {name for name in vars(flyback) if name[0] != "_"} == {*flyback.__all__, "testing"} - {"__version__"}
+    packages = {"overrides", "testing", "triton"}
+    assert {module.name for module in pkgutil.iter_modules(flyback.__path__) if module.name[0] != "_"} == packages
+    assert {name for name in vars(flyback) if name[0] != "_"} - packages == {*flyback.__all__} - {"__version__"}
+    declaring = {"Declaration", "Descriptor", "Float", "Integer", "Tensor", "Variant", "export"}
+    assert {*flyback.triton.__all__} == declaring | {"cdiv", "max", "min", "multiprocessors", "symbols"}
     assert flyback.__version__ == importlib.metadata.version("flyback")
     assert list(flyback.stats()) == ["kernel_launches", "fallback_calls", "kernels_built", "cache_hits"]
 

@@ -56,6 +56,7 @@ class Tensor(_Value):
 
     def __post_init__(self) -> None:
         sizes = tuple(map(expression_of, _items(self.sizes)))
+        strides: tuple[Expression | None, ...]
         if self.strides is None:
             inner = [sizes[dim + 1 :] or (expression_of(1),) for dim in range(len(sizes))]
             strides = tuple(functools.reduce(operator.mul, factors) for factors in inner)
