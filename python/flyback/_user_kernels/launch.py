@@ -78,7 +78,7 @@ class Launch:
         self._kernel = _triton.jit_function(tuning.kernel)
         self._tuning = tuning
         self._descriptors = imported["tma_descriptor_metadata"]
-        self._traced = torch.fx.map_arg(node.kwargs["kwargs"], lambda it: it.meta.get("val"))  # type: ignore[arg-type]
+        self._traced: Any = torch.fx.map_arg(node.kwargs["kwargs"], lambda it: it.meta.get("val"))
         self._tensor_numbers: dict[str, int] = {}
         self._configs: list[Config] = []
         self.name = _triton.name_of(self._kernel)
