@@ -15,3 +15,5 @@ target_link_libraries(_core PRIVATE flyback_compiler flyback_standalone)
 target_precompile_headers(_core PRIVATE <nanobind/nanobind.h> ${flyback_standard_headers})
 
 install(TARGETS _core LIBRARY DESTINATION flyback)
+
+include("${CMAKE_CURRENT_LIST_DIR}/Kernels.cmake")

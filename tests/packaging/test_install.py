@@ -22,6 +22,14 @@ flyback.export(model, (x,), "linear.flyback")
 save_file({"input": x}, "in.safetensors")
 save_file({"output0": model(x).detach()}, "expected.safetensors")
 """
+COVER_AN_OUTER_PRODUCT = """
+import sys
+sys.modules["triton"] = None
+import flyback, torch
+for target in ("sm_90", "sm_100", "sm_120"):
+    found = flyback.overrides.covers("bmm", torch.ones(2, 4, 1), torch.ones(2, 1, 128), target=target)
+    assert found, found.reason
+"""
 
 
 def run(*command, cwd):
@@ -52,6 +60,7 @@ def check_install(requirement, folder):
     assert Path(location.strip()).is_relative_to(site_packages)
     assert "flyback" in run(python, "-c", "import torch; print(torch.compiler.list_backends())", cwd=folder)
     assert "host compiler" in run(folder / "venv/bin/flyback", "doctor", cwd=folder)
+    run(python, "-c", COVER_AN_OUTER_PRODUCT, cwd=folder)
 
     shutil.copytree(ROOT / "examples", folder / "examples")
     assert "eager" in run(python, "examples/generate.py", cwd=folder).lower()
@@ -80,6 +89,7 @@ def test_wheel_holds_only_the_package(wheel):
         "flyback/include/dlpack/dlpack.h",
         "flyback/include/flyback/flyback.h",
         "flyback/include/flyback/flyback.hpp",
+        "flyback/kernels/bmm.flyback",
         "flyback/lib/cmake/flyback/flybackConfig.cmake",
         "flyback/lib/libflyback_runtime.so.1",
     } <= set(names)
