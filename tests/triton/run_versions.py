@@ -32,7 +32,7 @@ def run(version, options):
             if version not in versions_on_index():
                 print(f"Triton {version}: skipped, as it has no wheel for this Python and this machine", flush=True)
                 return True
-            install = [*PIP, "install", "--quiet", "--no-deps", "--no-compile", "--target", folder]
+            install = [*PIP, "install", "--quiet", "--no-deps", "--target", folder]
             subprocess.run([*install, f"triton=={version}.*"], check=True)
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
         # PyTorch supports only the Triton that it came with.

@@ -113,7 +113,7 @@ def check_device_descriptors(kernel):
 def check_outer_product(kernel):
     for dtype, m in [(torch.float32, 33), (torch.bfloat16, 128)]:
         for n in (129, 200, 384):
-            a, b = integers(3, m, 1, dtype=dtype), integers(3, 1, n, dtype=dtype)
+            a, b = integers(3, m, 1, dtype=dtype, high=16), integers(3, 1, n, dtype=dtype, high=16)
             assert_equal(launched(kernel, a, b), a * b)
 
 

@@ -58,6 +58,8 @@ def test_a_failed_build_shows_tritons_message(refused):
     [
         ({"num_wraps": 4}, "sm_90", "option 'num_wraps', which Triton .* does not have"),
         ({"num_warps": 3}, "sm_90", "num_warps must be a power of 2"),
+        ({"num_warps": 64}, "sm_90", "from 1 to 32"),
+        ({"num_ctas": 3}, "sm_90", "num_ctas must be a power of 2"),
         ({"num_ctas": 2}, "sm_80", "sm_80 has no clusters"),
         ({"instrumentation_mode": "consan"}, "sm_90", "instrumentation"),
     ],

@@ -15,6 +15,8 @@ from flyback._triton.metadata import binary_of
 from flyback._triton.signatures import Signature
 
 _FIRST_CAPABILITY_WITH_CLUSTERS = 90
+_MOST_WARPS = 32
+_LARGEST_CLUSTER = 16
 
 
 def build(kernel: Any, arguments: Mapping[str, Any], options: Mapping[str, Any], capability: int) -> TritonBinary:
@@ -58,7 +60,7 @@ def _check_globals(function: Any) -> None:
 
 def _complete_options(function: Any, given: Mapping[str, Any], capability: int) -> dict[str, Any]:
     backend = module("triton.compiler").make_backend(target_of(capability))
-    known = vars(backend.parse_options({}))
+    known = module("triton.backends.nvidia.compiler").CUDAOptions.__dataclass_fields__
     options = {key: value for key, value in given.items() if value is not None}
     if options.get("instrumentation_mode"):
         raise UnexportableError("asks for instrumentation, which needs Triton's own launcher")
@@ -67,6 +69,9 @@ def _complete_options(function: Any, given: Mapping[str, Any], capability: int) 
         raise UnexportableError(f"is given the option '{unknown[0]}', which Triton {version()} does not have")
     if options.get("num_ctas", 1) != 1 and capability < _FIRST_CAPABILITY_WITH_CLUSTERS:
         raise UnexportableError(f"asks for num_ctas={options['num_ctas']}, and sm_{capability} has no clusters")
+    for key, most in (("num_warps", _MOST_WARPS), ("num_ctas", _LARGEST_CLUSTER)):
+        if not (isinstance(value := options.get(key, 1), int) and 1 <= value <= most and value.bit_count() == 1):
+            raise UnexportableError(f"asks for {key}={value!r}, but {key} must be a power of 2 from 1 to {most}")
     options.setdefault("debug", bool(getattr(function, "debug", False)))
     if "arch" in known:
         options["arch"] = f"sm{capability}"  # Or TRITON_OVERRIDE_ARCH would change the target.
