@@ -101,6 +101,27 @@ std::string atom_text(const AtomPtr& atom) {
   return atom->is_leaf() ? concat(name, atom->id) : concat(name, "(", atom->left, ", ", atom->right, ")");
 }
 
+std::int64_t evaluate_noting_overflow(const Expr& e, std::span<const std::int64_t> symbols, bool& overflows) {
+  const auto value_of = [&](const Atom& atom) {
+    if (atom.is_leaf()) return symbols[static_cast<std::size_t>(atom.id)];
+    const std::int64_t left = evaluate_noting_overflow(atom.left, symbols, overflows);
+    const std::int64_t right =
+        atom.right.is_constant() ? atom.right.constant() : evaluate_noting_overflow(atom.right, symbols, overflows);
+    overflows |= atom.kind == AtomKind::FloorDiv && right == -1 && left == Interval().low;
+    return combine(atom.kind, left, right);
+  };
+  std::int64_t sum = e.constant();
+  for (const Term& term : e.terms()) {
+    std::int64_t value = term.coefficient;
+    for (const AtomPtr& factor : term.factors) {
+      const std::int64_t next = value_of(*factor);
+      overflows |= __builtin_mul_overflow(value, next, &value);
+    }
+    overflows |= __builtin_add_overflow(sum, value, &sum);
+  }
+  return sum;
+}
+
 }  // namespace
 
 Expr::Expr(std::int64_t constant, std::vector<Term> terms) : constant_(constant) {
@@ -176,23 +197,9 @@ std::int64_t Expr::evaluate_terms(std::span<const std::int64_t> symbols) const {
 }
 
 std::optional<std::int64_t> Expr::evaluate_exactly(std::span<const std::int64_t> symbols) const {
-  const auto value_of = [&](const Atom& atom) -> std::optional<std::int64_t> {
-    if (atom.is_leaf()) return symbols[static_cast<std::size_t>(atom.id)];
-    const auto left = atom.left.evaluate_exactly(symbols);
-    const auto right = atom.right.evaluate_exactly(symbols);
-    if (!left || !right || (atom.kind == AtomKind::FloorDiv && *right == -1 && *left == Interval().low)) return {};
-    return combine(atom.kind, *left, *right);
-  };
-  std::int64_t sum = constant_;
-  for (const Term& term : terms()) {
-    std::int64_t value = term.coefficient;
-    for (const AtomPtr& factor : term.factors) {
-      const auto next = value_of(*factor);
-      if (!next || __builtin_mul_overflow(value, *next, &value)) return {};
-    }
-    if (__builtin_add_overflow(sum, value, &sum)) return {};
-  }
-  return sum;
+  bool overflows = false;
+  const std::int64_t value = evaluate_noting_overflow(*this, symbols, overflows);
+  return overflows ? std::nullopt : std::optional(value);
 }
 
 std::int64_t Expr::evaluate_with(const std::function<std::int64_t(const Atom&)>& leaf) const {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <limits>
+#include <optional>
 #include <set>
 #include <utility>
 
@@ -19,8 +20,6 @@ constexpr Interval kAnyValue;
 constexpr Interval kNotNegative{0, kAnyValue.high};
 constexpr Interval k32Bits{std::numeric_limits<std::int32_t>::min(), std::numeric_limits<std::int32_t>::max()};
 constexpr Interval kMapStrides{0, (std::int64_t{1} << 40) - 1};
-
-bool contains(Interval range, std::int64_t value) { return value >= range.low && value <= range.high; }
 
 const Atom* as_symbol(const Expr& size) {
   const Atom* atom = size.as_atom();
@@ -72,28 +71,6 @@ const char* describe(Device device) {
 
 }  // namespace
 
-KernelGuard::Formula::Formula(const Expr& size) : size_(size) {
-  if (size.is_constant()) return;
-  const Term& term = size.terms().front();
-  is_simple_ = size.terms().size() == 1 && term.factors.size() == 1 && term.factors[0]->is_leaf();
-  coefficient_ = term.coefficient;
-  symbol_ = term.factors[0]->id;
-}
-
-inline std::optional<std::int64_t> KernelGuard::Formula::evaluate(const Symbols& symbols) const {
-  if (!is_simple_) return size_.evaluate_exactly(symbols);
-  if (coefficient_ == 0) return size_.constant();
-  std::int64_t value = 0;
-  if (__builtin_mul_overflow(coefficient_, symbols[symbol_], &value)) return {};
-  if (__builtin_add_overflow(value, size_.constant(), &value)) return {};
-  return value;
-}
-
-inline bool KernelGuard::Limit::holds(const Symbols& symbols) const {
-  const std::optional<std::int64_t> found = value.evaluate(symbols);
-  return found && contains(range, *found) && (!multiple_of_16 || *found % 16 == 0);
-}
-
 // What the plan asks.
 
 KernelGuard::KernelGuard(const Plan& plan) : plan_(&plan) {
@@ -106,19 +83,19 @@ KernelGuard::KernelGuard(const Plan& plan) : plan_(&plan) {
   add_inputs();
   add_sizes(defined);
   add_strides(defined);
-  for (const auto& [margin, text] : plan.declared->conditions) add_condition(margin, text);
+  for (const auto& [margin, text] : plan.declared->conditions) limits_.add_condition(margin, text);
   for (const Step& step : plan.steps) {
     if (const auto* allocate = std::get_if<Allocate>(&step)) add_allocation(plan.buffers.at(allocate->buffer));
     if (const auto* launch = std::get_if<Launch>(&step)) add_launch(*launch);
   }
-  const auto require_defined = [&](const Formula& formula) {
-    for (const int symbol : symbols_in(formula.size())) {
+  const auto require_defined = [&](const Expr& size) {
+    for (const int symbol : symbols_in(size)) {
       FLYBACK_ASSERT(defined.at(symbol), "no input of the kernel gives s", symbol, " a value");
     }
   };
-  for (const Equality& size : sizes_) require_defined(size.expected);
-  for (const Equality& stride : strides_) require_defined(stride.expected);
-  for (const Limit& limit : limits_) require_defined(limit.value);
+  for (const Equality& size : sizes_) require_defined(size.expected.size());
+  for (const Equality& stride : strides_) require_defined(stride.expected.size());
+  for (const Limit& limit : limits_.all()) require_defined(limit.subject);
   find_own_limits();
 }
 
@@ -169,33 +146,13 @@ void KernelGuard::add_strides(std::vector<bool>& defined) {
   }
 }
 
-// The two sides of a conjunction are quicker to check apart.
-void KernelGuard::add_condition(const Expr& margin, const std::string& text) {
-  const Atom* atom = margin.as_atom();
-  if (atom == nullptr || atom->kind != AtomKind::Min) {
-    add_limit(margin, kNotNegative, text);
-    return;
-  }
-  add_condition(atom->left, text);
-  add_condition(atom->right, text);
-}
-
-void KernelGuard::add_limit(const Expr& value, Interval range, const std::string& text, bool multiple_of_16) {
-  const auto lies_within = [&](Interval known) { return known.low >= range.low && known.high <= range.high; };
-  const bool cannot_overflow = value.is_constant() || as_symbol(value) != nullptr;
-  if (cannot_overflow && !multiple_of_16 && lies_within(value.range())) return;
-  const auto implies_it = [&](const Limit& earlier) {
-    return lies_within(earlier.range) && (earlier.multiple_of_16 || !multiple_of_16) && earlier.value.size() == value;
-  };
-  if (std::ranges::none_of(limits_, implies_it)) limits_.push_back({Formula(value), range, multiple_of_16, text});
-}
-
 void KernelGuard::add_allocation(const Buffer& buffer) {
-  for (const Expr& size : buffer.layout.sizes) add_limit(size, kNotNegative, "outputs whose sizes are not negative");
+  for (const Expr& size : buffer.layout.sizes)
+    limits_.add_range(size, kNotNegative, "outputs whose sizes are not negative");
   const std::string text = "outputs and scratch memory of under 2^63 bytes";
-  for (const Expr& stride : buffer.layout.strides) add_limit(stride, kNotNegative, text);
-  add_limit(product(buffer.layout.sizes) * bytes_of(buffer.dtype), kNotNegative, text);
-  add_limit(span_of(buffer.layout) * bytes_of(buffer.dtype), kAnyValue, text);
+  for (const Expr& stride : buffer.layout.strides) limits_.add_range(stride, kNotNegative, text);
+  limits_.add_range(product(buffer.layout.sizes) * bytes_of(buffer.dtype), kNotNegative, text);
+  limits_.add_range(span_of(buffer.layout) * bytes_of(buffer.dtype), kAnyValue, text);
 }
 
 void KernelGuard::add_launch(const Launch& launch) {
@@ -205,13 +162,15 @@ void KernelGuard::add_launch(const Launch& launch) {
   }
   const std::array<Expr, 3> grid{launch.work, launch.grid_y, launch.grid_z};
   for (std::size_t axis = 0; axis < grid.size(); ++axis) {
-    add_limit(grid[axis], {kAnyValue.low, kLargestGrid[axis]},
-              concat("a grid of at most ", kLargestGrid[axis], " blocks along ", "xyz"[axis]));
+    limits_.add_range(grid[axis], {kAnyValue.low, kLargestGrid[axis]},
+                      concat("a grid of at most ", kLargestGrid[axis], " blocks along ", "xyz"[axis]));
   }
   for (const TensorMap& map : launch.maps) {
-    for (const Expr& size : map.sizes) add_limit(size, {1, k32Bits.high}, "descriptors with sizes from 1 to 2^31 - 1");
+    for (const Expr& size : map.sizes)
+      limits_.add_range(size, {1, k32Bits.high}, "descriptors with sizes from 1 to 2^31 - 1");
     for (const Expr& stride : map.byte_strides) {
-      add_limit(stride, kMapStrides, "descriptors whose strides are multiples of 16 bytes, under 2^40", true);
+      limits_.add_multiple_of_16(stride, "descriptors whose strides are multiples of 16 bytes");
+      limits_.add_range(stride, kMapStrides, "descriptors whose strides are from 0 to 2^40 - 1 bytes");
     }
   }
 }
@@ -220,9 +179,9 @@ void KernelGuard::add_argument(const Parameter& parameter, const LaunchArgument&
   const Assumptions assumed = parameter.assumed;
   if (parameter.takes_buffer()) {
     const bool is_map = parameter.kind == Parameter::Kind::Map;
-    add_limit(argument.value * bytes_of(parameter.dtype), kAnyValue,
-              is_map ? "descriptors whose bases are aligned to 16 bytes" : "offsets that fit in 64 bits",
-              is_map && argument.value != 0);
+    const Expr offset = argument.value * bytes_of(parameter.dtype);
+    limits_.add_range(offset, kAnyValue, "offsets that fit in 64 bits");
+    if (is_map) limits_.add_multiple_of_16(offset, "descriptors whose bases are aligned to 16 bytes");
     for (std::size_t input = 0; input < inputs_.size(); ++input) {
       if (plan_->inputs[input].buffer != argument.buffer) continue;
       if (assumed.multiple_of_16 || is_map) inputs_[input].alignment = 16;
@@ -230,19 +189,19 @@ void KernelGuard::add_argument(const Parameter& parameter, const LaunchArgument&
     }
     return;
   }
-  if (assumed.equal_to_1) add_limit(argument.value, {1, 1}, "an argument to be 1");
-  if (assumed.multiple_of_16) add_limit(argument.value, kAnyValue, "an argument to be a multiple of 16", true);
-  if (assumed.fits_32_bits) add_limit(argument.value, k32Bits, "an argument to fit in 32 bits");
+  if (assumed.equal_to_1) limits_.add_range(argument.value, {1, 1}, "an argument to be 1");
+  if (assumed.multiple_of_16) limits_.add_multiple_of_16(argument.value, "an argument to be a multiple of 16");
+  if (assumed.fits_32_bits) limits_.add_range(argument.value, k32Bits, "an argument to fit in 32 bits");
   const DType dtype = parameter.kind == Parameter::Kind::Size ? parameter.dtype : DType::Int64;
-  add_limit(argument.value, range_of(dtype), concat("an argument to fit in ", long_name(dtype)));
+  limits_.add_range(argument.value, range_of(dtype), concat("an argument to fit in ", long_name(dtype)));
 }
 
 void KernelGuard::find_own_limits() {
-  for (std::size_t index = 0; index < limits_.size(); ++index) {
-    const std::set<int> symbols = symbols_in(limits_[index].value.size());
+  for (const Limit& limit : limits_.all()) {
+    const std::set<int> symbols = symbols_in(limit.subject);
     if (symbols.size() != 1) continue;
     const auto stride = std::ranges::find(stride_symbols_, *symbols.begin(), &StrideSymbol::symbol);
-    if (stride != stride_symbols_.end()) stride->own_limits.push_back(index);
+    if (stride != stride_symbols_.end()) stride->own_limits.push_back(limit);
   }
 }
 
@@ -288,7 +247,7 @@ inline void KernelGuard::bind(const StrideSymbol& stride, Arguments arguments, S
   const std::int64_t rounded_up = integer::wrapping_add(given, 15) & ~std::int64_t{15};
   for (const std::int64_t candidate : {given, rounded_up, std::int64_t{1}, std::int64_t{16}}) {
     value = candidate;
-    const auto holds = [&](std::size_t limit) { return limits_[limit].holds(symbols); };
+    const auto holds = [&](const Limit& limit) { return limit.holds(symbols); };
     if (contains(stride.range, value) && std::ranges::all_of(stride.own_limits, holds)) return;
   }
   value = fallback;
@@ -307,17 +266,17 @@ KernelGuard::Verdict KernelGuard::check(Arguments arguments, int multiprocessors
   }
   for (const StrideSymbol& stride : stride_symbols_) bind(stride, arguments, symbols);
   for (const Equality& size : sizes_) {
-    if (size.expected.evaluate(symbols) != value_at(size.place, arguments)) return failure(Stage::Size, sizes_, size);
+    if (!size.expected.equals(symbols, value_at(size.place, arguments))) return failure(Stage::Size, sizes_, size);
   }
   for (const Equality& stride : strides_) {
     const TensorInfo& tensor = arguments[stride.place.input].tensor;
     const std::size_t dim = stride.place.dim;
-    if (stride.expected.evaluate(symbols) != tensor.strides[dim] && stride_counts(tensor, dim)) {
+    if (!stride.expected.equals(symbols, tensor.strides[dim]) && stride_counts(tensor, dim)) {
       return failure(Stage::Stride, strides_, stride);
     }
   }
-  for (const Limit& limit : limits_) {
-    if (!limit.holds(symbols)) return failure(Stage::Limit, limits_, limit);
+  for (const Limit& limit : limits_.all()) {
+    if (!limit.holds(symbols)) return failure(Stage::Limit, limits_.all(), limit);
   }
   for (std::uint32_t index = 0; index < arguments.size(); ++index) {
     const Input& input = inputs_[index];
@@ -360,7 +319,7 @@ KernelGuard::Reason KernelGuard::explain(Verdict verdict, Arguments arguments, c
     return Reason{subject + " to be ", concat(wanted), concat("it is ", found)};
   };
   const auto expected = [&](const Equality& equality) {
-    const std::optional<std::int64_t> value = equality.expected.evaluate(symbols);
+    const std::optional<std::int64_t> value = equality.expected.size().evaluate_exactly(symbols);
     return value ? concat(*value) : "beyond 64 bits";
   };
   switch (verdict.stage) {
@@ -389,9 +348,9 @@ KernelGuard::Reason KernelGuard::explain(Verdict verdict, Arguments arguments, c
                    arguments[place.input].tensor.strides[place.dim]);
     }
     case Stage::Limit: {
-      const Limit& limit = limits_[index];
-      const char* overflow = limit.value.evaluate(symbols) ? "" : ", which takes a size beyond 64 bits";
-      return {"", limit.text, values_in(limit.value.size(), symbols) + overflow};
+      const Limit& limit = limits_.all()[index];
+      const char* overflow = limit.subject.evaluate_exactly(symbols) ? "" : ", which takes a size beyond 64 bits";
+      return {"", limit.text, values_in(limit.subject, symbols) + overflow};
     }
     case Stage::Address: {
       const auto address = reinterpret_cast<std::uintptr_t>(arguments[index].tensor.data);

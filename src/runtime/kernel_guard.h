@@ -6,13 +6,13 @@
 #include <compare>
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "plan/plan.h"
 #include "runtime/kernel_set.h"
+#include "runtime/limit.h"
 
 namespace flyback {
 
@@ -49,20 +49,6 @@ class KernelGuard {
   [[nodiscard]] Reason explain(Verdict verdict, Arguments arguments, const Symbols& symbols) const;
 
  private:
-  // A size, with a short way for the usual form: constant + coefficient * symbol.
-  class Formula {
-   public:
-    explicit Formula(const Expr& size);
-    [[nodiscard]] const Expr& size() const { return size_; }
-    [[nodiscard]] std::optional<std::int64_t> evaluate(const Symbols& symbols) const;  // nothing if it overflows
-
-   private:
-    Expr size_;
-    std::int64_t coefficient_ = 0;
-    int symbol_ = 0;
-    bool is_simple_ = true;
-  };
-
   // A tensor's size or stride, or a scalar's value.
   struct Place {
     std::uint32_t input = 0;
@@ -89,22 +75,12 @@ class KernelGuard {
     int symbol = 0;
     Interval range;
     std::vector<Place> places;
-    std::vector<std::size_t> own_limits;  // those that mention no other symbol
-  };
-  struct Limit {
-    Formula value;
-    Interval range;
-    bool multiple_of_16 = false;
-    std::string text;
-
-    [[nodiscard]] bool holds(const Symbols& symbols) const;
+    std::vector<Limit> own_limits;  // those that mention no other symbol
   };
 
   void add_inputs();
   void add_sizes(std::vector<bool>& defined);
   void add_strides(std::vector<bool>& defined);
-  void add_condition(const Expr& margin, const std::string& text);
-  void add_limit(const Expr& value, Interval range, const std::string& text, bool multiple_of_16 = false);
   void add_allocation(const Buffer& buffer);
   void add_launch(const Launch& launch);
   void add_argument(const Parameter& parameter, const LaunchArgument& argument);
@@ -124,7 +100,7 @@ class KernelGuard {
   std::vector<Equality> sizes_;
   std::vector<StrideSymbol> stride_symbols_;
   std::vector<Equality> strides_;
-  std::vector<Limit> limits_;
+  LimitList limits_;
 };
 
 }  // namespace flyback

@@ -17,11 +17,12 @@ int main(int count, char** arguments) {
   sample::write(folder / "bundle/both", bundle);
   bundle.variants.pop_back();
   sample::write(folder / "bundle/cpu", bundle);
+  sample::write(folder / "bundle/kernel", sample::kernel());
 
   create_directories(folder / "safetensors");
   const std::string ones(24, '\1');
   const NamedTensor tensors[] = {{"x", DType::Float32, {2, 3}, sample::bytes(ones)},
-                                 {"none", DType::BFloat16, {0, 2}, {}},
+                                 {"none", DType::Float8E4M3, {0, 2}, {}},
                                  {"step", DType::Int64, {}, sample::bytes(ones).first(8)}};
   write_safetensors(folder / "safetensors/one", std::span(tensors).first(1));
   write_safetensors(folder / "safetensors/three", tensors);

@@ -137,6 +137,56 @@ TEST_F(BundleFileTest, RefusesBrokenPromisesInWritingAndInReading) {
   EXPECT_EQ(read_file(path_), good);
 }
 
+TEST_F(BundleFileTest, ReadsAndDescribesAKernel) {
+  const std::string first = written(sample::kernel());
+  const BundleFile file(path_);
+  EXPECT_EQ(written(file.bundle()), first);
+  EXPECT_EQ(crc32c(bytes(first.substr(64))), 3584905093U);
+  const Plan& plan = file.bundle().variants[0].plans[1].plan;
+  const TensorMap& map = std::get<Launch>(plan.steps[1]).maps.at(0);
+  EXPECT_THAT(map,
+              testing::FieldsAre(plan.buffers[0].layout.sizes, testing::SizeIs(1), ElementsAre(32, 64), 0, 2, true));
+  EXPECT_THAT(describe(file), HasSubstr(R"(
+Variant for sm_90: float8, BLOCK=32
+  x: f8e4m3[s0, 64] with strides [s1, 1]
+  alpha: float s2
+  out: u32[s0] with strides [1]
+  multiprocessors: s3
+  needs M >= 2
+  parameters: x (tensor map); out (written, aligned); s2 (2 bytes); s0 (2 bytes); scratch u8[128*s0] (written)
+  grid: [2*s3, s0, 3] in clusters of [2, 1, 1], cooperative
+  block: 128 threads, 70.0 kB of shared memory
+)"));
+  EXPECT_THAT(describe(file), HasSubstr("sm_90: 2 plans, 1 kernel, for this chip only"));
+}
+
+TEST_F(BundleFileTest, RefusesAKernelThatBreaksItsPromises) {
+  const std::string good = written(sample::kernel());
+  const auto refuses = [&](const char* message, void (*damage)(Plan&, Launch&)) {
+    Bundle bundle = sample::kernel();
+    Plan& plan = bundle.variants[0].plans[0].plan;
+    damage(plan, std::get<Launch>(plan.steps[2]));
+    const auto replace = [&](std::string& description) { description = encode(bundle, {}).description; };
+    EXPECT_THAT(error_reading(sample::resealed(good, replace)), HasSubstr(message));
+  };
+  refuses("1 tensor maps, got 0", [](Plan&, Launch& launch) { launch.maps.clear(); });
+  refuses("2 sides of its box", [](Plan&, Launch& launch) { launch.maps[0].box.pop_back(); });
+  refuses("from 1 to 256, got 257", [](Plan&, Launch& launch) { launch.maps[0].box[0] = 257; });
+  refuses("the inputs give, got s4", [](Plan&, Launch& launch) { launch.grid_z = Expr::symbol(4, {}, 0); });
+  refuses("condition 0: expected only symbols",
+          [](Plan& p, Launch&) { p.declared->conditions[0].margin = Expr::symbol(4, {}, 0); });
+  refuses("an integer, got f32", [](Plan& p, Launch&) { p.kernels[0].parameters[3].dtype = DType::Float32; });
+  refuses("a float, got i32", [](Plan& p, Launch&) { p.kernels[0].parameters[2].dtype = DType::Int32; });
+  refuses("only tensors to be written", [](Plan& p, Launch&) { p.kernels[0].parameters[3].written = true; });
+  refuses("the blocks in a cluster", [](Plan& p, Launch&) { p.kernels[0].needs.cluster = {8, 8, 1}; });
+  refuses("2 inputs with names", [](Plan& p, Launch&) { p.input_names.pop_back(); });
+  refuses("a float to be a symbol", [](Plan& p, Launch&) { p.inputs[1].integer += 1; });
+  refuses("the same kind and rank", [](Plan& p, Launch&) { p.inputs[1].kind = Binding::Kind::Integer; });
+  refuses("an allocation of its own", [](Plan& p, Launch&) { p.outputs[0] = TensorRef{0, p.buffers[0].layout}; });
+  refuses("another step",
+          [](Plan& p, Launch&) { p.steps[3] = HostCall{0, "assert", false, {Expr(1)}, {}, Requirement{}}; });
+}
+
 TEST_F(BundleFileTest, RefusesAnExpressionThatDoublesAtEachStep) {
   // A symbol, and then 40 nodes that are each the greater of the one before and itself.
   std::string table{41, 2, 0, 0, 2, 2};

@@ -80,7 +80,52 @@ Variant variant(const Target& target, Device device) {
   return made;
 }
 
+BundledPlan declared(bool makes_output) {
+  using Kind = Parameter::Kind;
+  const Expr rows = Expr::symbol(0, {.low = 0}, 8);
+  const Expr stride = Expr::symbol(1, {.low = 0}, 64);
+  const Expr alpha = Expr::symbol(2, {}, 0);
+  const Expr multiprocessors = Expr::symbol(3, {.low = 1}, 132);
+  Plan plan;
+  plan.symbol_count = 5;
+  plan.multiprocessors_symbol = 3;
+  plan.declared = {"float8, BLOCK=32", {{rows - 2, "M >= 2"}}};
+  plan.buffers = {{DType::Float8E4M3, Device::Cuda, {{rows, 64}, {stride, 1}, 0}},
+                  {DType::UInt32, Device::Cuda, contiguous({rows})},
+                  {DType::UInt8, Device::Cuda, contiguous({128 * rows})}};
+  plan.inputs = {tensor(0), {Binding::Kind::Real, -1, alpha}};
+  plan.input_names = {"x", "alpha"};
+  plan.kernels = {{"sum_rows",
+                   Device::Cuda,
+                   {{Kind::Map, DType::Float8E4M3, false, {}},
+                    {Kind::Pointer, DType::UInt32, true, {.multiple_of_16 = true}},
+                    {Kind::Real, DType::Float16, false, {}},
+                    {Kind::Size, DType::UInt16, false, {}},
+                    {Kind::Pointer, DType::UInt8, true, {}}},
+                   128,
+                   "machine code",
+                   "",
+                   {70'000, {2, 1, 1}, true, false, true}}};
+  const TensorMap map{{rows, 64}, {stride}, {32, 64}, 0, 2, true};
+  plan.steps = {Allocate{2},
+                Launch{0, {{0, 0}, {1, 0}, {-1, alpha}, {-1, rows}, {2, 0}}, 2 * multiprocessors, 1, 0, rows, 3, {map}},
+                Release{2}};
+  if (makes_output) {
+    plan.steps.insert(plan.steps.begin(), Allocate{1});
+    plan.outputs = {TensorRef{1, plan.buffers[1].layout}};
+  } else {
+    plan.inputs.push_back(tensor(1));
+    plan.input_names.emplace_back("out");
+  }
+  return {plan, {}};
+}
+
 }  // namespace
+
+Bundle kernel() {
+  const Variant hopper{{.compute_capability = 90}, {declared(true), declared(false)}, {0, 1}, {}, 0};
+  return {"a test", {"x", "alpha"}, {"out"}, "sum_rows", {}, {}, {hopper}};
+}
 
 Bundle bundle() {
   return {.producer = "a test",

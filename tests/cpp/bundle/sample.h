@@ -12,6 +12,9 @@ namespace flyback::sample {
 // A CPU variant and a GPU one. Each has two sub-plans and then its entry. The kernels are not code.
 Bundle bundle();
 
+// A kernel's bundle with every field that only those have. Its first plan makes the output, and its second takes it.
+Bundle kernel();
+
 // The bytes of storage `index`.
 std::string contents(const Bundle& bundle, std::size_t index);
 
