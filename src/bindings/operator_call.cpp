@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <exception>
 #include <optional>
 #include <string>
 #include <utility>
@@ -14,7 +15,7 @@ namespace {
 
 using Tensor = TorchApi::Tensor;
 
-struct OutOfMemory {};
+struct OutOfMemory : std::exception {};
 
 bool is_empty(const TensorInfo& tensor) { return std::ranges::find(tensor.sizes, 0) != tensor.sizes.end(); }
 

@@ -276,8 +276,8 @@ def test_dynamo_does_not_trace_the_routes(bmm):
     a, b = random_operands(2, 4, 128)
     graphs = []
     eager = torch.compiler.disable(lambda: torch.bmm(a, b), recursive=False)
-    compiled = torch.compile(lambda: eager(), backend=lambda graph, _: graphs.append(graph) or graph)
-    assert torch.equal(compiled(), a * b + 1000)
+    compiled = torch.compile(lambda: [eager()], backend=lambda graph, _: graphs.append(graph) or graph)
+    assert torch.equal(compiled()[0], a * b + 1000)
     assert not graphs
 
 
