@@ -11,6 +11,7 @@ import targets
 import workloads
 from bundles import page as bundles_page
 from results import Graphs, Rows
+from triton_kernels import page as triton_page
 
 _BENCH = Path(__file__).resolve().parent
 _BEGIN, _END = "<!-- begin results: written by bench/report.py -->", "<!-- end results -->"
@@ -22,7 +23,7 @@ def _load(folder: Path) -> tuple[dict[str, Rows], dict[str, Graphs]]:
     rows: dict[str, Rows] = {}
     graphs: dict[str, Graphs] = {}
     for path in sorted(folder.glob("*.json")):
-        if path.name.startswith("bundles-"):
+        if path.name.startswith(("bundles-", "triton-")):
             continue
         content = json.loads(path.read_text())
         kind, into = ("graphs", graphs) if "graphs" in content else ("rows", rows)
@@ -79,6 +80,14 @@ def _bundle_sections(folder: Path) -> list[str]:
     return blocks
 
 
+def _triton_section(folder: Path) -> list[str]:
+    rows = results.read(folder / "triton-cuda.json", "cuda")
+    if not rows:
+        return []
+    details = [block for title, text in triton_page.details(rows) for block in (f"### {title}", text)]
+    return ["## Triton kernels", _machines(rows), triton_page.verdicts(rows), *details]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=_BENCH / "results", metavar="FOLDER")
@@ -102,7 +111,7 @@ def main() -> None:
     for device, timed in graphs.items():
         blocks.append(f"## Growth of compile time, {_TITLES[device]} target")
         blocks += [tables.markdown(targets.on_scaling(timed)), tables.scaling(timed)]
-    blocks += _bundle_sections(given.results)
+    blocks += _bundle_sections(given.results) + _triton_section(given.results)
     given.page.write_text(head + "\n\n".join([_BEGIN, *blocks, _END]) + tail, encoding="utf-8")
 
 

@@ -1,0 +1,1 @@
+"""The benchmark of ahead-of-time Triton kernels and the bmm override, beside Triton's JIT and ATen."""
