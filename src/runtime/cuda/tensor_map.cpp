@@ -6,6 +6,27 @@
 #include "support/error.h"
 
 namespace flyback {
+namespace {
+
+// Drivers up to CUDA 13.1 set a bit that is wrong for a small tensor. CUTLASS and Triton clear it too.
+void mend_for_old_drivers(const CudaDriver& driver, const TensorMap& map, Dims sizes, Dims outer_strides,
+                          CudaDriver::EncodedMap& encoded) {
+  constexpr double kSmallBytes = 128 * 1024;
+  constexpr int kLastFaultyDriver = 13010;
+  // By CUtensorMapDataType. The packed types that follow these count as bytes.
+  constexpr std::array kElementBytes{1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4};
+  const auto type = static_cast<std::size_t>(map.element_type);
+  double span = 1 + static_cast<double>(sizes.back() - 1) * (type < kElementBytes.size() ? kElementBytes[type] : 1);
+  for (std::size_t dim = 0; dim < outer_strides.size(); ++dim) {
+    span += static_cast<double>(sizes[dim] - 1) * static_cast<double>(outer_strides[dim]);
+  }
+  int version = 0;
+  if (span < kSmallBytes && driver.get_version(&version) == CudaDriver::kSuccess && version <= kLastFaultyDriver) {
+    encoded.opaque[1] &= ~(std::uint64_t{1} << 21);
+  }
+}
+
+}  // namespace
 
 void encode_tensor_map(const CudaDriver& driver, const TensorMap& map, std::uintptr_t base, Dims sizes,
                        Dims byte_strides, const std::string& kernel, CudaDriver::EncodedMap& encoded) {
@@ -36,6 +57,7 @@ void encode_tensor_map(const CudaDriver& driver, const TensorMap& map, std::uint
       dims.data(), strides.data(), box.data(), kEveryElement.data(), 0, map.swizzle, CudaDriver::kPromoteTo128Bytes,
       map.fills_with_nan ? 1 : 0);
   if (result != CudaDriver::kSuccess) driver.fail(result, "encode a tensor descriptor for " + kernel);
+  mend_for_old_drivers(driver, map, sizes, outer, encoded);
 }
 
 }  // namespace flyback
