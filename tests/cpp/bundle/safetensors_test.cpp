@@ -70,7 +70,7 @@ TEST(Safetensors, SaysWhatIsWrong) {
       {"", "expected 0 bytes of data, got 8"},
       {R"("\u001b":1)", R"(tensor '\x1b': expected an object with 'dtype')"},
       {R"("x":[[[1]]])", "deeper nesting"},
-      {entry("x", "C64", "[1]", "[0,8]"), R"(F64, got "C64")"},
+      {entry("x", "C64", "[1]", "[0,8]"), R"(F8_E5M2, got "C64")"},
       {entry("x", "F32", "[3]", "[0,8]"), "expected 12 bytes for f32[3], got 8"},
       {entry("x", "F32", "[-2]", "[0,8]"), "not negative, got [-2]"},
       {entry("x", "F32", "[4611686018427387906]", "[0,8]"), "counted in 64 bits"},
