@@ -22,10 +22,12 @@ from triton_kernels.timing import Round, in_turns, on_gpu, on_host
 Rows = Iterator[tuple[str, Row]]
 
 _FIRST_CALLS = 3
-_OUTER_SHAPES = [
+_OUTER_SHAPES = [  # B, M, N, and perhaps the padding of out's rows
     (1, 1, 128),
     (8, 32, 129),
+    (8, 100, 129, 2),
     (64, 97, 200),
+    (256, 512, 255, 3),
     (4096, 1, 384),
     (1024, 7, 255),
     (256, 96, 1000),
@@ -129,12 +131,14 @@ def _bmm_on_host(name: str, route: str, a: torch.Tensor, b: torch.Tensor) -> Row
     yield name, {"backends": in_turns(sides)}
 
 
-def _outer_product(dtype: torch.dtype, batch: int, rows: int, columns: int) -> Rows:
-    name = f"outer {str(dtype).removeprefix('torch.')} {batch} x {rows} x {columns}"
+def _outer_product(dtype: torch.dtype, batch: int, rows: int, columns: int, padding: int = 0) -> Rows:
+    name = f"outer {str(dtype).removeprefix('torch.')} {batch} x {rows} x {columns}" + (
+        f" + {padding}" if padding else ""
+    )
     a, b = _random(batch, rows, 1, dtype=dtype), _random(batch, 1, columns, dtype=dtype)
-    _check_bmm(name, lambda: torch.bmm(a, b), "aot")
-    out = a.new_empty(batch, rows, columns)
-    sides = {"fill": on_gpu(lambda: out.fill_(1.5))}
+    out, dense = a.new_empty(batch, rows, columns + padding)[..., :columns], a.new_empty(batch, rows, columns)
+    _check_bmm(name, lambda: torch.bmm(a, b, out=out.zero_()).clone(), "aot")
+    sides = {"fill": on_gpu(lambda: dense.fill_(1.5))}
     for side in ("aten", "flyback"):  # A graph keeps the route that it was captured with.
         sides[side] = _with_override(side == "flyback", lambda: on_gpu(lambda: torch.bmm(a, b, out=out)))
     yield name, {"bytes": out.nbytes, "read_bytes": a.nbytes + b.nbytes, "backends": in_turns(sides)}

@@ -369,8 +369,9 @@ def test_the_kernel_is_exact_on_each_of_its_paths():
         cases = [  # batch, rows, columns, padding, inner stride
             (16, 30, 128, 0, 1), (1, 127, 248, 8, 1),  # tiles
             (40, 1, 128, 0, 1), (3, 7, 200, 8, 1),  # vectors
-            (37, 1, 129, 0, 1), (2, 97, 131, 0, 1), (2, 3, 128, 0, 2),  # across rows
-            (2, 17, 129, 3, 1),  # elements
+            (37, 1, 129, 0, 1), (2, 9, 131, 0, 1), (2, 3, 128, 0, 2),  # across rows
+            (2, 97, 131, 0, 1), (3, 17, 263, 4, 1), (2, 33, 128, 0, 2),  # shifted tiles
+            (2, 7, 129, 3, 1),  # elements
         ]
         calls = [(dtype, *case) for dtype in (torch.float32, torch.float16) for case in cases]
         for dtype, batch, rows, columns, padding, step in [*calls, (torch.float64, 3, 3, 129, 0, 1)]:
@@ -382,7 +383,7 @@ def test_the_kernel_is_exact_on_each_of_its_paths():
             expected[:batch, :, :columns] = a * b
             torch.bmm(a, b, out=memory[:batch, :, :columns])
             assert torch.equal(memory, expected) and not memory[0, 0].signbit().any(), (memory.shape, step)
-        assert bmm.counts() == {"aot": 0, "jit": 17, "aten": 0}, bmm.counts()
+        assert bmm.counts() == {"aot": 0, "jit": 23, "aten": 0}, bmm.counts()
         """,
         TRITON_INTERPRET="1",
     )

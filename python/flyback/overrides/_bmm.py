@@ -30,7 +30,8 @@ DECLARATION = ft.Declaration(
         "out_batch": out.stride(0),
         "out_row": out.stride(1),
     },
-    grid=[ft.cdiv(B * M * N, BLOCK_M * BLOCK_N)],
+    # A small product gets more programs than it has full tiles, so that none has several turns.
+    grid=[ft.max(ft.cdiv(B * M * N, BLOCK_M * BLOCK_N), ft.min(ft.cdiv(B * M * N, 1024), 512))],
     when=[
         K == 1,
         N >= 128,
@@ -44,12 +45,13 @@ DECLARATION = ft.Declaration(
     variants=[
         ft.Variant(
             dtype,
-            {"BLOCK_M": rows, "BLOCK_N": 128, "STEP": 4096},
+            {"BLOCK_M": rows, "BLOCK_N": 128, "STEP": 2048},
             warps=8,
             stages=1,
             when=[suits],
+            # Unfused, a product that underflows to -0 becomes +0. 64 registers let four programs run together.
+            options={"enable_fp_fusion": False, "maxnreg": 64},
             equal_to_1=["a_row", "b_column"],
-            options={"enable_fp_fusion": True},
         )
         for dtype in ("float32", "bfloat16")
         for rows, suits in [(32, M <= _MOST_ROWS_FOR_SHORT_TILES), (64, M > _MOST_ROWS_FOR_SHORT_TILES)]

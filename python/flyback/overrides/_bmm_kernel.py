@@ -1,8 +1,8 @@
 """out[i, m, n] = a[i, m, 0] * b[i, 0, n], for both routes. Its speed is that of its stores.
 
-A program writes BLOCK_M rows of BLOCK_N elements. Where the matrices fill such tiles, a row is a piece of a matrix's
-row. Elsewhere the rows are cut from the elements in order, so that a short or ragged matrix leaves no thread idle and
-stores stay aligned. The sizes are not specialised: `x // VECTOR * VECTOR` tells Triton what a branch has found out.
+A program writes a tile of BLOCK_M rows and BLOCK_N columns. Rows that start unaligned are shifted to their first whole
+vector, and matrices that would leave most of a tile empty are cut into runs of STEP elements.
+The sizes are not specialised: `x // VECTOR * VECTOR` tells Triton what a branch has found out.
 """
 
 # Triton would take annotations for types to compile with.
@@ -45,6 +45,56 @@ def _write_tile(
 
 
 @triton.jit
+def _write_shifted_tile(
+    a, b, out, tile, M, N, a_batch, a_row, b_batch, b_column, out_batch, out_row,
+    BLOCK_M: tl.constexpr, WIDTH: tl.constexpr, VECTOR: tl.constexpr,
+):  # fmt: skip
+    """Rows that are 8 apart are aligned alike, so they share their elements of `b`."""
+    batch, down, across = _locate(tile, (M - 1) // BLOCK_M + 1, (N - 1) // WIDTH + 1)
+    first_rows = down * BLOCK_M + tl.arange(0, 8)[None, :, None]
+    rows = first_rows + 8 * tl.arange(0, BLOCK_M // 8)[:, None, None]
+    heads = -(batch * out_batch + first_rows * out_row) & (VECTOR - 1)
+    steps = across * WIDTH + tl.arange(0, WIDTH)[None, None, :]
+    has_column = steps < (N - heads) // VECTOR * VECTOR
+    x = tl.load(a + (batch * a_batch + rows * a_row), mask=rows < M)
+    y = tl.load(b + (batch * b_batch + (heads + steps) * b_column), mask=has_column)
+    starts = (batch * out_batch + rows * out_row + heads) // VECTOR * VECTOR
+    tl.store(out + starts + steps, _product(x, y), mask=(rows < M) & has_column)
+    if across == 0:
+        _write_row_ends(
+            a + batch * a_batch,
+            b + batch * b_batch,
+            out,
+            down * BLOCK_M,
+            M,
+            N,
+            a_row,
+            b_column,
+            batch * out_batch,
+            out_row,
+            BLOCK_M,
+            VECTOR,
+        )
+
+
+@triton.jit
+def _write_row_ends(
+    a, b, out, first_row, M, N, a_row, b_column, start, out_row, ROWS: tl.constexpr, VECTOR: tl.constexpr
+):
+    """The elements before each row's first whole vector, and after its last."""
+    index = tl.arange(0, ROWS * 2 * VECTOR)
+    row = first_row + index // (2 * VECTOR)
+    lane = index % (2 * VECTOR)
+    head = -(start + row * out_row) & (VECTOR - 1)
+    tail = (N - head) & (VECTOR - 1)
+    column = tl.where(lane < head, lane, N - (head + tail - lane))
+    wanted = (row < M) & (lane < head + tail)
+    x = tl.load(a + row * a_row, mask=wanted)
+    y = tl.load(b + column * b_column, mask=wanted)
+    tl.store(out + (start + row * out_row + column), _product(x, y), mask=wanted)
+
+
+@triton.jit
 def _write_vectors(
     a, b, out, first, total, M, N, a_batch, a_row, b_batch, b_column, out_batch, out_row,
     COUNT: tl.constexpr, VECTOR: tl.constexpr,
@@ -75,9 +125,9 @@ def _write_across_rows(
     x = tl.load(a + batch * a_batch + row * a_row, mask=is_whole)
     next_x = tl.load(a + next_batch * a_batch + next_row * a_row, mask=is_whole & (left < VECTOR))
     stays = lanes < left
-    y = tl.load(b + (batch * b_batch + column * b_column) + lanes * b_column, mask=is_whole & stays)
-    next_y = tl.load(b + (next_batch * b_batch - left * b_column) + lanes * b_column, mask=is_whole & ~stays)
-    tl.store(out + index + lanes, _product(tl.where(stays, x, next_x), tl.where(stays, y, next_y)), mask=is_whole)
+    starts = tl.where(stays, batch * b_batch + column * b_column, next_batch * b_batch - left * b_column)
+    y = tl.load(b + (starts + lanes * b_column), mask=is_whole)
+    tl.store(out + index + lanes, _product(tl.where(stays, x, next_x), y), mask=is_whole)
 
 
 @triton.jit
@@ -97,41 +147,48 @@ def outer_product(
     a, b, out, B, M, N, a_batch, a_row, b_batch, b_column, out_batch, out_row,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    """The grid has a program for each BLOCK_M * BLOCK_N elements. Outside tiles, it writes STEP of them at a time."""
+    """Any grid is right: the programs take turns at the tiles or runs."""
     VECTOR: tl.constexpr = 128 // out.dtype.element_ty.primitive_bitwidth
-    BLOCK: tl.constexpr = BLOCK_M * BLOCK_N
     program = tl.program_id(0)
     programs = tl.num_programs(0)
     total = B * M * N
-    first = program * BLOCK
     # The stride of a dim of size 1 is never taken, and may be anything.
     b_batch = tl.where(B > 1, b_batch, 0)
     out_batch = tl.where(B > 1, out_batch, 0)
     out_row = tl.where(M > 1, out_row, N)
+    bands = B * ((M - 1) // BLOCK_M + 1)
+    runs = (total - 1) // STEP + 1
 
     if ((N | b_batch | out_batch | out_row) % VECTOR == 0) & (b_column == 1):
-        tiles = B * ((M - 1) // BLOCK_M + 1) * ((N - 1) // BLOCK_N + 1)
-        if tiles - programs <= programs // 8:
-            for skipped in range(0, tiles - program, programs):
+        tiles = bands * ((N - 1) // BLOCK_N + 1)
+        full_tiles = total // (BLOCK_M * BLOCK_N)
+        if tiles - full_tiles <= full_tiles // 8:
+            for tile in range(program, tiles, programs):
                 _write_tile(
-                    a, b, out, program + skipped, M, N, a_batch, a_row, b_batch, b_column, out_batch, out_row,
+                    a, b, out, tile, M, N, a_batch, a_row, b_batch, b_column, out_batch, out_row,
                     BLOCK_M, BLOCK_N, VECTOR,
                 )  # fmt: skip
         else:
-            for done in range(0, tl.minimum(BLOCK, total - first), STEP):
+            for run in range(program, runs, programs):
                 _write_vectors(
-                    a, b, out, first + done, total, M, N, a_batch, a_row, b_batch, b_column, out_batch, out_row,
+                    a, b, out, run * STEP, total, M, N, a_batch, a_row, b_batch, b_column, out_batch, out_row,
                     STEP, VECTOR,
                 )  # fmt: skip
+    elif M >= BLOCK_M // 2:
+        WIDTH: tl.constexpr = BLOCK_N * 2 if VECTOR == 8 else BLOCK_N  # a warp's vectors lie in one row
+        for tile in range(program, bands * ((N - 1) // WIDTH + 1), programs):
+            _write_shifted_tile(
+                a, b, out, tile, M, N, a_batch, a_row, b_batch, b_column, out_batch, out_row, BLOCK_M, WIDTH, VECTOR
+            )
     elif (out_row == N) & ((B == 1) | (out_batch == M * N)):
-        for done in range(0, tl.minimum(BLOCK, total - first), STEP):
-            start = (first + done) // VECTOR * VECTOR
-            _write_across_rows(a, b, out, start, total, M, N, a_batch, a_row, b_batch, b_column, STEP, VECTOR)
+        for run in range(program, runs, programs):
+            _write_across_rows(a, b, out, run * STEP, total, M, N, a_batch, a_row, b_batch, b_column, STEP, VECTOR)
         if program == programs - 1:
             last = total // VECTOR * VECTOR
             _write_elements(a, b, out, last, total, M, N, a_batch, a_row, b_batch, b_column, out_batch, out_row, VECTOR)
     else:
-        for done in range(0, tl.minimum(BLOCK, total - first), STEP // 4):
+        for run in range(program, (total - 1) // (STEP // 2) + 1, programs):
             _write_elements(
-                a, b, out, first + done, total, M, N, a_batch, a_row, b_batch, b_column, out_batch, out_row, STEP // 4
-            )
+                a, b, out, run * (STEP // 2), total, M, N, a_batch, a_row, b_batch, b_column, out_batch, out_row,
+                STEP // 2,
+            )  # fmt: skip
