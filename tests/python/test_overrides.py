@@ -362,7 +362,9 @@ def test_the_kernel_is_exact_on_each_of_its_paths():
         _triton.jit_function = lambda kernel: kernel
         # Triton 3.6 makes a loop's bounds into integers in a way that NumPy has since dropped.
         as_integer = lambda bound: bound.handle.data.item() if hasattr(bound, "handle") else bound
-        _bmm_kernel.range = lambda *bounds: range(*map(as_integer, bounds))
+        _bmm_kernel.range = lambda start, end, step: (
+            start + done for done in range(0, as_integer(end - start), as_integer(step))
+        )
         bmm = Override(overrides.find_operator("bmm"), _bmm.DECLARATION, None, overrides._load_bmm_kernel,
                        _bmm.JIT_DTYPES, on_cpu=True)
         bmm.enable()

@@ -46,11 +46,11 @@ DECLARATION = ft.Declaration(
         ft.Variant(
             dtype,
             {"BLOCK_M": rows, "BLOCK_N": 128, "STEP": 2048},
-            warps=8,
+            warps=4,
             stages=1,
             when=[suits],
-            # Unfused, a product that underflows to -0 becomes +0. 64 registers let four programs run together.
-            options={"enable_fp_fusion": False, "maxnreg": 64},
+            # Unfused, a product that underflows to -0 becomes +0.
+            options={"enable_fp_fusion": False},
             equal_to_1=["a_row", "b_column"],
         )
         for dtype in ("float32", "bfloat16")

@@ -22,6 +22,11 @@ def _product(x, y):
 
 
 @triton.jit
+def _store(to, value, mask):
+    tl.store(to, value, mask=mask, cache_modifier=".cs")  # streams, so that the output leaves the inputs in the cache
+
+
+@triton.jit
 def _locate(index, M, N):
     """The batch, row and column of an element. Unsigned division is the cheaper."""
     line = (index.to(tl.uint32) // N.to(tl.uint32)).to(tl.int32)
@@ -41,7 +46,7 @@ def _write_tile(
     x = tl.load(a + batch * a_batch + rows * a_row, mask=rows < M)
     y = tl.load(b + batch * (b_batch // VECTOR * VECTOR) + columns * b_column, mask=has_column)
     starts = batch * (out_batch // VECTOR * VECTOR) + rows * (out_row // VECTOR * VECTOR)
-    tl.store(out + starts + columns, _product(x, y), mask=(rows < M) & has_column)
+    _store(out + starts + columns, _product(x, y), (rows < M) & has_column)
 
 
 @triton.jit
@@ -59,7 +64,7 @@ def _write_shifted_tile(
     x = tl.load(a + (batch * a_batch + rows * a_row), mask=rows < M)
     y = tl.load(b + (batch * b_batch + (heads + steps) * b_column), mask=has_column)
     starts = (batch * out_batch + rows * out_row + heads) // VECTOR * VECTOR
-    tl.store(out + starts + steps, _product(x, y), mask=(rows < M) & has_column)
+    _store(out + starts + steps, _product(x, y), (rows < M) & has_column)
     if across == 0:
         _write_row_ends(
             a + batch * a_batch,
@@ -91,7 +96,7 @@ def _write_row_ends(
     wanted = (row < M) & (lane < head + tail)
     x = tl.load(a + row * a_row, mask=wanted)
     y = tl.load(b + column * b_column, mask=wanted)
-    tl.store(out + (start + row * out_row + column), _product(x, y), mask=wanted)
+    _store(out + (start + row * out_row + column), _product(x, y), wanted)
 
 
 @triton.jit
@@ -106,7 +111,7 @@ def _write_vectors(
     x = tl.load(a + batch * a_batch + row * a_row, mask=index < total)
     y = tl.load(b + (batch * b_batch + column * b_column) // VECTOR * VECTOR + lanes * b_column, mask=index < total)
     starts = (batch * out_batch + row * out_row + column) // VECTOR * VECTOR
-    tl.store(out + starts + lanes, _product(x, y), mask=index < total)
+    _store(out + starts + lanes, _product(x, y), index < total)
 
 
 @triton.jit
@@ -127,7 +132,7 @@ def _write_across_rows(
     stays = lanes < left
     starts = tl.where(stays, batch * b_batch + column * b_column, next_batch * b_batch - left * b_column)
     y = tl.load(b + (starts + lanes * b_column), mask=is_whole)
-    tl.store(out + index + lanes, _product(tl.where(stays, x, next_x), y), mask=is_whole)
+    _store(out + index + lanes, _product(tl.where(stays, x, next_x), y), is_whole)
 
 
 @triton.jit
@@ -139,7 +144,7 @@ def _write_elements(
     batch, row, column = _locate(index, M, N)
     x = tl.load(a + (batch * a_batch + row * a_row), mask=index < total)
     y = tl.load(b + (batch * b_batch + column * b_column), mask=index < total)
-    tl.store(out + (batch * out_batch + row * out_row + column), _product(x, y), mask=index < total)
+    _store(out + (batch * out_batch + row * out_row + column), _product(x, y), index < total)
 
 
 @triton.jit(do_not_specialize=["B", "M", "N", "a_batch", "b_batch", "out_batch", "out_row"])
@@ -156,6 +161,7 @@ def outer_product(
     b_batch = tl.where(B > 1, b_batch, 0)
     out_batch = tl.where(B > 1, out_batch, 0)
     out_row = tl.where(M > 1, out_row, N)
+    is_dense = (out_row == N) & ((B == 1) | (out_batch == M * N))
     bands = B * ((M - 1) // BLOCK_M + 1)
     runs = (total - 1) // STEP + 1
 
@@ -174,13 +180,13 @@ def outer_product(
                     a, b, out, run * STEP, total, M, N, a_batch, a_row, b_batch, b_column, out_batch, out_row,
                     STEP, VECTOR,
                 )  # fmt: skip
-    elif M >= BLOCK_M // 2:
+    elif (M >= 8) & ((VECTOR == 8) | ~is_dense):  # With fewer elements in a vector, loading each is no bottleneck.
         WIDTH: tl.constexpr = BLOCK_N * 2 if VECTOR == 8 else BLOCK_N  # a warp's vectors lie in one row
         for tile in range(program, bands * ((N - 1) // WIDTH + 1), programs):
             _write_shifted_tile(
                 a, b, out, tile, M, N, a_batch, a_row, b_batch, b_column, out_batch, out_row, BLOCK_M, WIDTH, VECTOR
             )
-    elif (out_row == N) & ((B == 1) | (out_batch == M * N)):
+    elif is_dense:
         for run in range(program, runs, programs):
             _write_across_rows(a, b, out, run * STEP, total, M, N, a_batch, a_row, b_batch, b_column, STEP, VECTOR)
         if program == programs - 1:
