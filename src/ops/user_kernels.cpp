@@ -149,13 +149,16 @@ bool UserKernels::lower_write_back(const AtenNode& node) {
 
   // The base is the root as the kernel found it, or what writing another of the kernel's views back has given.
   std::optional<TensorRef> whole = builder.placement(tensors_.read(base));
-  if (!whole || whole->buffer != source->buffer) {
-    const auto [root, contents] = before_.at(source->buffer);
-    if (tensors_.root_of(base) != root || tensors_.read(root) != contents) return false;
-    whole = {source->buffer, tensors_.layout_within(base, root)};
+  Before& before = before_.at(source->buffer);
+  const bool is_as_found = !whole || whole->buffer != source->buffer;
+  if (is_as_found) {
+    if (tensors_.root_of(base) != before.root || tensors_.read(before.root) != before.contents) return false;
+    whole = {source->buffer, tensors_.layout_within(base, before.root)};
   }
   const std::optional<Layout> part = replaced_part(site, whole->layout, source->layout.sizes);
   if (!part || !same_places(*part, source->layout)) return false;
+  // Once the root is written back, a node that still names it means another tensor, which the partitioner found equal.
+  if (is_as_found && (base == before.root || covers(whole->layout, tensors_[before.root].layout))) before = {};
   tensors_.define(node.results[0], builder.strided(whole->buffer, whole->layout), node.results[0]);
   return true;
 }
