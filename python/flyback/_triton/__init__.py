@@ -3,7 +3,8 @@
 It tests for features, never for version numbers. Importing it imports neither Triton nor PyTorch.
 """
 
-from flyback._triton.building import build
+from flyback._triton.autotuners import cached_config, configs_of, has_hooks, last_config
+from flyback._triton.building import build, changed_global
 from flyback._triton.descriptors import Descriptor, descriptor_api, host_descriptor
 from flyback._triton.driver import without_gpu
 from flyback._triton.installation import is_installed, version
@@ -13,12 +14,17 @@ __all__ = [
     "Descriptor",
     "Formal",
     "build",
+    "cached_config",
+    "changed_global",
+    "configs_of",
     "descriptor_api",
     "formals",
+    "has_hooks",
     "host_descriptor",
     "is_installed",
     "jit_cache_size",
     "jit_function",
+    "last_config",
     "name_of",
     "source_of",
     "version",

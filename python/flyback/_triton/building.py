@@ -27,7 +27,8 @@ def build(kernel: Any, arguments: Mapping[str, Any], options: Mapping[str, Any],
     function = jit_function(kernel)
     with naming(function.__name__), without_gpu(capability):
         _check_target(capability)
-        _check_globals(function)
+        if name := changed_global(function):
+            raise UnexportableError(f"reads the global {name}, which has changed since Triton first compiled it")
         signature = Signature(function, arguments, capability)
         compiled = _compile(signature.source(), _complete_options(function, options, capability), capability)
         return binary_of(compiled, signature.descriptors, capability)
@@ -51,11 +52,12 @@ def _assembler_targets() -> frozenset[int]:
     return frozenset(int(number) for usage in usages for number in re.findall(r"'sm_(\d+)", usage))
 
 
-def _check_globals(function: Any) -> None:
+def changed_global(function: Any) -> str | None:
     """Triton hashes a kernel's globals once, so after a change its disk cache would answer with the old kernel."""
     for (name, _), (value, scope) in function.used_global_vals.items():
         if name in scope and scope[name] != value:
-            raise UnexportableError(f"reads the global {name}, which has changed since Triton first compiled it")
+            return str(name)
+    return None
 
 
 def _complete_options(function: Any, given: Mapping[str, Any], capability: int) -> dict[str, Any]:

@@ -61,7 +61,7 @@ class Config(NamedTuple):
         """The kernel, or why Triton cannot build it."""
         told = [(it.kind, it.dtype, it.multiple_of_16, it.equal_to_1, it.fits_32_bits) for it in parameters]
         key = (_identity(tuple(self.values.values())), repr(self.options), tuple(told), capability)
-        built = _built.setdefault(self.kernel, {})
+        built = {} if _triton.changed_global(self.kernel) else _built.setdefault(self.kernel, {})
         if key not in built:
             remaining = iter(parameters)
             arguments = {name: _with_parameters(value, remaining) for name, value in self.values.items()}
@@ -93,8 +93,8 @@ class Launch:
                 self._tensor_numbers[name] = len(self.tensors)
                 self.tensors.append(Tensor(value, storages[name], results.get(name)))
         try:
-            if tuning.has_hooks:
-                raise _ObstacleError("has a config with a pre_hook, which is Python")
+            if _triton.has_hooks(tuning.kernel):
+                raise _ObstacleError("has a pre_hook or a pre-run hook, which is Python")
             given = {**_torch.constants_of_user_kernel(node), **given}
             for settings, grid in zip(tuning.settings, imported["grid"], strict=True):
                 self._configs.append(self._config({**given, **settings}, grid))
@@ -133,13 +133,19 @@ class Launch:
             (bits,) = struct.unpack("q", struct.pack("d", value))
             return made(ParameterKind.Real, Expr(bits), dtype=annotation if annotation in _REALS else DType.Float32)
         if not isinstance(value, (int, Expr)):
+            if isinstance(self._traced.get(name), torch.SymFloat):
+                raise _ObstacleError(
+                    f"takes the float '{name}', which is known only at run time: if it comes from a size, make that "
+                    "dim static, or pass the size and compute the float in the kernel"
+                )
             if not _is_constant(value):
                 raise _ObstacleError(f"takes '{name}', which is no tensor or integer and is known only at run time")
             return value
         if annotation in _REALS:
             raise _ObstacleError(f"takes a dynamic size as the float '{name}'")
         (integer,) = _integers([value], f"argument '{name}'")
-        if annotation is DType.Bool or isinstance(self._traced.get(name, value), (bool, torch.SymBool)):
+        is_bool = isinstance(value, bool) or isinstance(self._traced.get(name), (bool, torch.SymBool))
+        if annotation is DType.Bool or is_bool:
             dtype = DType.Bool if annotation is None else annotation
             return made(ParameterKind.Size, integer, dtype=dtype, may_equal_1=False, may_be_aligned=False)
         if annotation is not None:
