@@ -10,9 +10,11 @@ from functorch.compile import make_boxed_func
 from safetensors.torch import load_file, save_file
 
 import flyback
-from flyback import _core, _triton
+from flyback import _core, _torch, _triton
 from flyback._backend import backend_around
 from flyback._compile import compile_graph
+from flyback._export.functional import make_functional
+from flyback._export.programs import program_of
 from flyback._options import parse_options
 from flyback._user_kernels.tracing import traceable_without_gpu, without_launches
 from flyback.testing import assert_close, instantiate_device_type_tests, parametrize
@@ -25,6 +27,7 @@ from user_kernels import doubled, plus_one, plus_one_op  # noqa: E402
 
 RUNNER = Path(_core.__file__).parent / "bin" / "flyback-run"
 ROWS = (({0: torch.export.Dim.DYNAMIC},),)
+ALL_DIMS = ((dict.fromkeys(range(3), torch.export.Dim.DYNAMIC),),)
 
 
 def chain(x):
@@ -107,6 +110,31 @@ def training(x):
     first, second = torch.zeros(16, device=x.device), torch.zeros(16, device=x.device)
     kernels.add_to_both[(1,)](first, second, x.detach(), BLOCK=16)
     return plus_one_op(x) * (first - 2 * second)
+
+
+def with_twin_zeros(x):
+    # The partitioner merges these too, and `second` must get only the row that it is given.
+    first, second = torch.zeros(3, 16, device=x.device), torch.zeros(3, 16, device=x.device)
+    kernels.add_to_both[(1,)](first[0], first[2], x.detach(), BLOCK=16)
+    second[0] = first[0]
+    return x[:3] * second
+
+
+def by_planes(x):
+    out = x.new_empty(x.shape[2], x.shape[1], x.shape[0])
+    kernels.copy_planes[(x.shape[2],)](x, out, x.stride(2), x.shape[0] * x.shape[1])
+    return out
+
+
+class WithSlicedWeight(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rows", torch.randn(6, 64)[:, :32])
+
+    def forward(self, x):
+        out = torch.empty_like(x)
+        kernels.copy_planes[(6,)](self.rows, out, self.rows.stride(0), 32)
+        return out + x
 
 
 # Each takes a tensor of [6, 32], and has these launches. "*" is a generated kernel.
@@ -198,17 +226,28 @@ def test_descriptors():
     assert parameter_bytes(report.kernels[0], 6) == [128, 4, 4, 8, 8, 128]
 
 
-def test_dynamic_sizes_and_a_backward_graph(builds):
+def trained_for_gpu(fn, x):
+    """The forward and backward graphs."""
     graphs = []
 
     def compile_for_gpu(gm, inputs):
         graphs.append(compile_graph(gm, inputs, parse_options({"fallback": "error"}), "sm_90"))
         return make_boxed_func(without_launches(gm))
 
+    with traceable_without_gpu(["sm_90"]):
+        torch.compile(fn, backend=backend_around(compile_for_gpu), fullgraph=True)(x).sum().backward()
+    return graphs
+
+
+def test_a_write_to_an_equal_tensor_is_not_taken_for_the_kernel_s():
+    forward, _ = trained_for_gpu(with_twin_zeros, torch.randn(6, 16, requires_grad=True))
+    assert "select_scatter" in forward.kernels()[-1][0]
+
+
+def test_dynamic_sizes_and_a_backward_graph(builds):
     x = torch.randn(6, 16, requires_grad=True)
     torch._dynamo.mark_dynamic(x, 0)
-    with traceable_without_gpu(["sm_90"]):
-        torch.compile(training, backend=backend_around(compile_for_gpu), fullgraph=True)(x).sum().backward()
+    graphs = trained_for_gpu(training, x)
     forward, backward = ([graph.kernels()[row[0]][0] for row in graph.launches()] for graph in graphs)
     assert {"add_one", "add_to_both"} < set(forward)
     assert backward[1:] == ["add_one"]
@@ -267,6 +306,47 @@ def test_a_direct_call_keeps_the_strides_that_it_was_traced_with(tmp_path):
     assert b"fused" in exported(tmp_path / "m.flyback", doubled, torch.randn(32, 6).t())
     with pytest.raises(flyback.InputError, match="'rows' of the Triton kernel double_rows would have other strides"):
         exported(tmp_path / "m.flyback", first_column, torch.randn(6, 64)[:, :32])
+
+
+def test_a_stride_that_the_program_reads_is_that_of_the_kernel_s_tensor():
+    x = torch.randn(4, 3, 5).permute(2, 1, 0)
+    with traceable_without_gpu(["sm_90"]):
+        gm = make_functional(program_of(Function(lambda _, x: by_planes(x)), (x,), {}, ALL_DIMS)).gm
+    (launch,) = filter(_torch.calls_user_kernel, gm.graph.nodes)
+    given = torch.fx.map_arg(launch.kwargs["kwargs"], lambda node: node.meta["val"])
+    assert str(given["stride"]) == str(given["source"].stride(2)) != "1"
+
+
+def test_a_weight_keeps_its_strides(tmp_path):
+    flyback.export(WithSlicedWeight(), (torch.randn(6, 32),), tmp_path / "m.flyback", target="sm_90")
+    assert b"copy_planes" in (tmp_path / "m.flyback").read_bytes()
+
+
+def test_export_refuses_what_it_would_lose(tmp_path, monkeypatch):
+    def padded(x):
+        out = with_host_descriptors(x)
+        source = TensorDescriptor.from_tensor(x, [16, 32], padding="nan")
+        kernels.negate_tiles[(1,)](source, TensorDescriptor.from_tensor(out, [16, 32]))
+        return out
+
+    def scaled(x):
+        kernels.scalars[(1,)](x, x, None, x.shape[0] ** -0.5, True, 1, 4, 16, 2**40, "sum")
+
+    def shifted(x):
+        kernels.fill_with_shift[(1,)](x)
+
+    path, x = tmp_path / "m.flyback", torch.randn(6, 32)
+    with pytest.raises(flyback.InputError, match="negate_tiles takes a descriptor with padding='nan'"):
+        exported(path, padded, x)
+    with pytest.raises(flyback.FallbackError, match=r"the float 'scale'.*make that dim static"):
+        exported(path, scaled, x, dynamic_shapes=ROWS)
+    exported(path, shifted, x)
+    monkeypatch.setattr(kernels, "SHIFT", triton.language.constexpr(2))
+    with pytest.raises(flyback.FallbackError, match="the global SHIFT, which has changed"):
+        exported(path, shifted, x)
+    monkeypatch.setattr(kernels.add_one, "pre_run_hooks", [print])
+    with pytest.raises(flyback.FallbackError, match="add_one has a pre_hook or a pre-run hook"):
+        exported(path, plus_one, x)
 
 
 def assert_runs_as_eager(compiled, fn, *args):
@@ -332,10 +412,11 @@ class TestOnGpu:
             for rows in (48, 100, 7):
                 assert assert_runs_as_eager(compiled, torch.neg, torch.randn(rows, 32, device=device)) == 1
 
-    def test_training(self, device):
+    @parametrize("model", [training, with_twin_zeros], name_fn=lambda fn: fn.__name__)
+    def test_training(self, device, model):
         x = torch.randn(6, 16, device=device, requires_grad=True)
         results = []
-        for fn in (compiled_strictly(training), training):
+        for fn in (compiled_strictly(model), model):
             out = fn(x)
             results.append([out.detach(), *torch.autograd.grad(out.sum(), x)])
         assert_close(*results)
@@ -358,6 +439,16 @@ class TestOnGpu:
         run = subprocess.run(command, env={}, cwd=tmp_path, capture_output=True, text=True, check=False)
         assert run.returncode == 0, run.stderr
         assert_close(load_file(tmp_path / "out.safetensors")["output0"], fn(x).cpu())
+
+    def test_a_bundle_keeps_the_strides_of_examples_and_weights(self, device, tmp_path):
+        path = tmp_path / "m.flyback"
+        example = torch.randn(4, 3, 5).permute(2, 1, 0)
+        exported(path, by_planes, example, dynamic_shapes=ALL_DIMS, target=target_of(device))
+        x = torch.randn(6, 7, 3, device=device)
+        assert_close(flyback.load(path)(x), x.permute(2, 1, 0).contiguous())
+        model, x = WithSlicedWeight(), torch.randn(6, 32)
+        flyback.export(model, (x,), path, target=target_of(device))
+        assert_close(flyback.load(path)(x.to(device)).cpu(), model.rows + x)
 
     def test_a_bundle_with_descriptors(self, device, tmp_path):
         needs_tma()

@@ -45,6 +45,21 @@ def with_tuple(target, pair):
     tl.store(target + tl.arange(0, 16), tl.full([16], 0, tl.float32) + pair[0] * 100 + pair[1])
 
 
+@triton.jit
+def copy_planes(source, target, stride, area):
+    index = tl.arange(0, 64)
+    value = tl.load(source + tl.program_id(0) * stride + index, mask=index < area)
+    tl.store(target + tl.program_id(0) * area + index, value, mask=index < area)
+
+
+SHIFT = tl.constexpr(1)
+
+
+@triton.jit
+def fill_with_shift(target):
+    tl.store(target + tl.arange(0, 16), SHIFT)
+
+
 CONFIGS = [triton.Config({"BLOCK": 64}, num_warps=2), triton.Config({"BLOCK": 256}, num_warps=4)]
 
 

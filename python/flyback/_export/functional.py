@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from flyback import _torch
 from flyback._core import InputError
 from flyback._decompositions import decompositions
-from flyback._export.kernel_strides import keep_kernel_strides
+from flyback._export.kernel_strides import has_user_kernels, keep_kernel_strides
 from flyback._export.signature import is_passed
 from flyback._export.weights import Weight, arrange_weights, store_filters_channels_last
 from flyback._schemas import schema_of
@@ -39,7 +39,7 @@ def make_functional(program: torch.export.ExportedProgram) -> Functional:
     inputs = [node.meta.get("val") for node in user_nodes]
     passed_nodes = [node for node in user_nodes if is_passed(node.meta.get("val"))]
     reads_strides = _reads_strides(source)
-    weights, weight_of = arrange_weights(named_weights, keep_layouts=reads_strides)
+    weights, weight_of = arrange_weights(named_weights, keep_layouts=reads_strides or has_user_kernels(program.graph))
     tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
     if reads_strides and not all(map(_torch.is_known_contiguous, tensors)):
         raise InputError("the model uses as_strided, so its example inputs must be contiguous, as a bundle's are")

@@ -1,6 +1,7 @@
 """Lets PyTorch trace Triton kernels where it would not: with no GPU, and in a direct call under torch.export."""
 
 import contextlib
+import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +11,7 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from flyback import _torch, _triton
+from flyback._core import InputError
 
 # Tracing only asks Triton which arguments a kernel writes, so any GPU serves when the target names none.
 _ANY_CAPABILITY = 90
@@ -36,17 +38,24 @@ def traceable_without_gpu(targets: Sequence[str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def direct_calls_traced() -> Iterator[None]:
-    """A launch on traced tensors becomes a node, as it would under ``torch.library.wrap_triton``."""
+    """A launch on traced tensors becomes a node, as it would under ``torch.library.wrap_triton``.
+
+    One with a descriptor is skipped, so that the later descriptors are checked too before the block fails.
+    """
     if not _uses_triton():
         yield
         return
+    skipped = []
 
     def diverted(launch: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(launch)
         def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
             given = [*args, *kwargs.values()]
-            if any(hasattr(value, "block_shape") and _is_traced(getattr(value, "base", None)) for value in given):
-                raise NeedsDynamoError
+            if descriptors := [it for it in given if hasattr(it, "block_shape") and _is_traced(getattr(it, "base", 0))]:
+                for descriptor in descriptors:
+                    _refuse_options(kernel, descriptor)
+                skipped.append(kernel)
+                return None
             if not any(map(_is_traced, given)):
                 return launch(kernel, *args, **kwargs)
             return torch.library.wrap_triton(kernel).run(*args, **kwargs)
@@ -58,7 +67,23 @@ def direct_calls_traced() -> Iterator[None]:
         for kind in (runtime.JITFunction, runtime.Autotuner):
             patches.callback(setattr, kind, "run", kind.run)
             kind.run = diverted(kind.run)
-        yield
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, InputError) or not skipped:
+                raise
+    if skipped:
+        raise NeedsDynamoError
+
+
+def _refuse_options(kernel: Any, descriptor: Any) -> None:
+    """Dynamo keeps only a descriptor's tensor and block, and in PyTorch 2.11 says nothing of the rest."""
+    for field in dataclasses.fields(descriptor):
+        if field.default is not dataclasses.MISSING and (value := getattr(descriptor, field.name)) != field.default:
+            raise InputError(
+                f"the Triton kernel {_triton.name_of(kernel)} takes a descriptor with {field.name}={value!r}, which "
+                "PyTorch cannot trace: make the descriptor in the kernel"
+            )
 
 
 def _is_traced(value: Any) -> bool:
