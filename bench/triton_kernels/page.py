@@ -25,11 +25,6 @@ def _added_us(row: Row) -> float | None:
     return None if ours is None or theirs is None else ours - theirs
 
 
-def _is_large(row: Row) -> bool:
-    """With M = 1 as much is read as written, so the fill rate is no measure."""
-    return bool(row["bytes"] >= _LARGE_BYTES and 2 * row["read_bytes"] < row["bytes"])
-
-
 def _named(rows: Rows, kind: str) -> list[str]:
     return [name for name in rows if name.startswith(kind)] or [kind]
 
@@ -39,7 +34,7 @@ def verdicts(rows: Rows) -> str:
         return targets.each(what, targets.values_of(rows, names, measure), bound, at_most)
 
     products = _named(rows, "outer")
-    large = [name for name in products if name in rows and _is_large(rows[name])]
+    large = [name for name in products if rows.get(name, {}).get("bytes", 0) >= _LARGE_BYTES]
     return tables.markdown(
         [
             target("Host time of a launch, share of the JIT's", ["launch"], _share("jit"), 1 / 3, True),
