@@ -65,8 +65,10 @@ Draft draft_variant(const Bundle& bundle, const std::vector<ExportedGraph>& grap
     aten.standalone = true;
     const auto add_plan = [&](bool is_entry, bool is_small) {
       Compiled compiled = compile_to_source(aten, facts_for(aten, is_entry, is_small), {.target = target});
-      for (Fallback& left : assign_routines(aten, compiled))
-        refusals.push_back({index, left.node, std::move(left.reason)});
+      std::vector<Fallback> left = assign_routines(aten, compiled);
+      // Only the plan for huge sizes is at stake: a Triton kernel may not compile with 64-bit integers.
+      if (!left.empty() && is_entry && !is_small) return;
+      for (Fallback& op : left) refusals.push_back({index, op.node, std::move(op.reason)});
       if (is_entry) {
         compiled.plan.input_names = bundle.inputs;
         draft.variant.entries.push_back(static_cast<int>(plans.size()));

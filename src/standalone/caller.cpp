@@ -127,7 +127,9 @@ void ModelCaller::run_entry() {
     if (model_.executors[entry]->run(host_, arguments_, outputs_.all(), nullptr, &steps_begun_)) return;
     std::swap_ranges(inputs.begin(), inputs.end(), arguments_.begin());
   }
-  throw InternalError("flyback bug: the guards of every plan in the bundle failed");
+  throw InputError(
+      "these inputs need sizes or offsets beyond 32 bits, and one of the model's Triton kernels does not compile with "
+      "64-bit integers");
 }
 
 }  // namespace flyback

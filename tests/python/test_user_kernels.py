@@ -120,6 +120,12 @@ def with_twin_zeros(x):
     return x[:3] * second
 
 
+def last_element(x):
+    out = x.new_empty(1)
+    kernels.last_of[(1,)](x, out, x.shape[0])
+    return out
+
+
 def by_planes(x):
     out = x.new_empty(x.shape[2], x.shape[1], x.shape[0])
     kernels.copy_planes[(x.shape[2],)](x, out, x.stride(2), x.shape[0] * x.shape[1])
@@ -292,6 +298,13 @@ def test_a_bundle_has_a_plan_for_sizes_beyond_32_bits(tmp_path, builds):
     assert [(told["count"].multiple_of_16, told["count"].passed_bytes) for told in builds] == [(False, 4), (False, 8)]
 
 
+def test_a_kernel_that_needs_32_bit_sizes_exports_with_dynamic_ones(tmp_path, builds):
+    assert b"last_of" in exported(tmp_path / "m.flyback", last_element, torch.randn(32), dynamic_shapes=ROWS)
+    assert [told["count"].passed_bytes for told in builds] == [4, 8]
+    with pytest.raises(flyback.InputError, match="last_of does not compile"):
+        _triton.build(kernels.last_of, builds[1], {}, 90)
+
+
 @pytest.mark.parametrize("fn", [on_views_with_gaps, with_heuristics, with_host_descriptors], ids=lambda fn: fn.__name__)
 def test_direct_calls_export_with_no_copy(fn, tmp_path):
     contents = exported(tmp_path / "m.flyback", fn, torch.randn(6, 32))
@@ -449,6 +462,13 @@ class TestOnGpu:
         model, x = WithSlicedWeight(), torch.randn(6, 32)
         flyback.export(model, (x,), path, target=target_of(device))
         assert_close(flyback.load(path)(x.to(device)).cpu(), model.rows + x)
+
+    def test_a_bundle_whose_kernel_needs_32_bit_sizes(self, device, tmp_path):
+        exported(tmp_path / "m.flyback", last_element, torch.randn(32), dynamic_shapes=ROWS, target=target_of(device))
+        bundle, x = flyback.load(tmp_path / "m.flyback"), torch.randn(77, device=device)
+        assert_close(bundle(x), x[-1:])
+        with pytest.raises(flyback.InputError, match="beyond 32 bits"):
+            bundle(torch.empty(2**31, device=device))
 
     def test_a_bundle_with_descriptors(self, device, tmp_path):
         needs_tma()

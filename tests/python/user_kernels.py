@@ -52,6 +52,15 @@ def copy_planes(source, target, stride, area):
     tl.store(target + tl.program_id(0) * area + index, value, mask=index < area)
 
 
+@triton.jit
+def last_of(source, target, count):
+    """Its loop's variable must keep its type, so `count` cannot have 64 bits."""
+    last = 0
+    for _ in range(count):
+        last = count - 1
+    tl.store(target, tl.load(source + last))
+
+
 SHIFT = tl.constexpr(1)
 
 
