@@ -8,7 +8,7 @@ from flyback._triton.building import build, changed_global
 from flyback._triton.descriptors import Descriptor, descriptor_api, host_descriptor
 from flyback._triton.driver import without_gpu
 from flyback._triton.installation import is_installed, version
-from flyback._triton.kernels import Formal, formals, jit_cache_size, jit_function, name_of, source_of
+from flyback._triton.kernels import Formal, formals, jit_cache_size, jit_function, name_of, parameter_names, source_of
 
 __all__ = [
     "Descriptor",
@@ -26,6 +26,7 @@ __all__ = [
     "jit_function",
     "last_config",
     "name_of",
+    "parameter_names",
     "source_of",
     "version",
     "without_gpu",

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from flyback._triton.kernels import formals, jit_function
+from flyback._triton.kernels import jit_function, parameter_names
 
 # A config's constants and options, by name.
 Settings = dict[str, Any]
@@ -21,7 +21,7 @@ def has_hooks(kernel: Any) -> bool:
 
 def cached_config(autotuner: Any, values: Mapping[str, Any], dtypes: Mapping[str, Any]) -> Settings | None:
     """The choice for a call with these arguments, whose tensors have `dtypes`."""
-    names = [formal.name for formal in formals(autotuner)]
+    names = parameter_names(jit_function(autotuner))
     key = [values[name] for name in autotuner.keys if name in names and name in values]
     if not all(isinstance(value, (int, float, str)) for value in key):
         return None

@@ -44,6 +44,10 @@ def source_of(kernel: Any) -> str:
     return str(jit_function(kernel).src)
 
 
+def parameter_names(function: Any) -> list[str]:
+    return list(function.arg_names)
+
+
 def formals(kernel: Any) -> list[Formal]:
     function = jit_function(kernel)
     with naming(function.__name__):

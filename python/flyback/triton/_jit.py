@@ -89,7 +89,7 @@ def launch(kernel: Any, declaration: Declaration, variant: Variant, arguments: S
     grid = tuple(values.of(programs) for programs in declaration.grid)
     if all(grid):
         function = _triton.jit_function(kernel)
-        given = given_arguments(declaration, variant, function.arg_names)
+        given = given_arguments(declaration, variant, _triton.parameter_names(function))
 
         def run() -> None:
             triton = importlib.import_module("triton")
