@@ -91,7 +91,7 @@ Compiled run_passes(const AtenGraph& aten, const Facts& facts, const CompileOpti
   const std::vector<MemorySteps> memory = plan_memory(program);
   passes.done("plan memory", program);
 
-  assemble(std::move(program), memory, aten, facts, options.target, compiled);
+  assemble(std::move(program), memory, aten, facts, options, compiled);
   passes.done("emit", compiled.plan);
   return compiled;
 }

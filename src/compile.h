@@ -16,6 +16,7 @@ struct CompileOptions {
   Target target;
   bool retarget_to_gpu = false;  // treat the graph's CPU tensors as the GPU's; such a plan can be read but not run
   bool refuse_fallbacks = false;
+  std::vector<int> candidates = {};  // by kernel of the plan: which of its schedules to take, if not the first
 };
 
 // Thrown under refuse_fallbacks, before anything is built. The message lists each op with its reason.

@@ -195,7 +195,7 @@ class Schema {
     flags("set of call flags", is_library);
     fields(callee, op, operands, results);
     tagged(routine, "routine", Case<Convolution>{1}, Case<Branch>{2}, Case<Loop>{3}, Case<ReadInteger>{4},
-           Case<Requirement>{5});
+           Case<Requirement>{5}, Case<ReserveRandom>{6});
   }
 
   void field(Ref<Convolution> convolution) {
@@ -245,6 +245,7 @@ class Schema {
   }
 
   void field(Ref<ReadInteger>) {}
+  void field(Ref<ReserveRandom>) {}
   void field(Ref<std::monostate>) {}
   void field(Ref<int> value) { codec_.integer(value); }
   void field(Ref<std::int64_t> value) { codec_.integer(value); }

@@ -391,6 +391,12 @@ class PlanChecker {
     tensor_operand(call, 0);
   }
 
+  static void check(const ReserveRandom&, const HostCall& call) {
+    expect_count(call.operands.size(), 1, "operand");
+    expect_count(call.results.size(), 3, "results");
+    if (!std::holds_alternative<Expr>(call.operands[0])) refuse("an integer", "a tensor or nothing");
+  }
+
   static void check(const Requirement&, const HostCall& call) {
     expect_at_least(call.operands.size(), 1, "the number of a requirement's operands");
     each(call.operands, "operand", [](const Operand& operand, std::size_t) {

@@ -58,8 +58,14 @@ std::optional<FusedAttention> fused_attention_in(const Task& task, const AtenGra
 
 class Assembler {
  public:
-  Assembler(const Program& program, const AtenGraph& aten, const Facts& facts, const Target& target, Compiled& compiled)
-      : program_(program), aten_(aten), target_(target), specialise_(program, facts), compiled_(compiled) {}
+  Assembler(const Program& program, const AtenGraph& aten, const Facts& facts, const CompileOptions& options,
+            Compiled& compiled)
+      : program_(program),
+        aten_(aten),
+        target_(options.target),
+        candidates_(options.candidates),
+        specialise_(program, facts),
+        compiled_(compiled) {}
 
   void add_launch(Task& task) {
     Specialised specialised = specialise_(std::move(*task.kernel()));
@@ -74,7 +80,8 @@ class Assembler {
                   specialised.in_plan(emitted.work),
                   specialised.in_plan(emitted.grain),
                   specialised.in_plan(emitted.scratch_bytes)};
-    launch.arguments = std::move(specialised.arguments);
+    launch.arguments = specialised.arguments;
+    for (const Expr& size : emitted.derived_sizes) launch.arguments.push_back({-1, specialised.in_plan(size)});
     compiled_.plan.steps.emplace_back(std::move(launch));
     compiled_.launches.push_back({number, std::move(task.origins), emitted.schedule, std::move(task.refusals)});
   }
@@ -122,16 +129,21 @@ class Assembler {
     const Kernel& kernel = specialised.kernel;
     verify(kernel);
     const auto emit = kernel.device == Device::Cuda ? emit_cuda : emit_cpu;
-    Emitted& emitted = emitted_.emplace_back(emit(kernel, specialised.parameters, name, target_));
+    const int candidate = emitted_.size() < candidates_.size() ? candidates_[emitted_.size()] : 0;
+    Emitted& emitted = emitted_.emplace_back(emit(kernel, specialised.parameters, name, target_, candidate));
     if (logging(LogLevel::Decisions)) log(LogLevel::Decisions, concat(name, ": ", emitted.schedule));
     if (logging(LogLevel::Source)) log(LogLevel::Source, emitted.source);
-    compiled_.plan.kernels.push_back({name, kernel.device, specialised.parameters, emitted.block_threads, {}});
+    Specialisation parameters = specialised.parameters;
+    parameters.insert(parameters.end(), emitted.derived_sizes.size(), {Parameter::Kind::Size, DType::Int64, false, {}});
+    compiled_.plan.kernels.push_back(
+        {name, kernel.device, std::move(parameters), emitted.block_threads, {}, {}, emitted.needs});
     compiled_.sources.push_back(std::move(emitted.source));
   }
 
   const Program& program_;
   const AtenGraph& aten_;
   const Target& target_;
+  const std::vector<int>& candidates_;
   Specialiser specialise_;
   Compiled& compiled_;
   std::unordered_map<std::string, int> numbers_;
@@ -141,8 +153,8 @@ class Assembler {
 }  // namespace
 
 void assemble(Program program, const std::vector<MemorySteps>& memory, const AtenGraph& aten, const Facts& facts,
-              const Target& target, Compiled& compiled) {
-  Assembler assembler(program, aten, facts, target, compiled);
+              const CompileOptions& options, Compiled& compiled) {
+  Assembler assembler(program, aten, facts, options, compiled);
   Plan& plan = compiled.plan;
   plan.buffers.assign(program.buffers.begin(), program.buffers.end());
   const auto add_steps = [&](const std::vector<Step>& steps) {

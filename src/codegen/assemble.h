@@ -8,6 +8,6 @@ namespace flyback {
 
 // Writes the plan's steps, the reports and the source of each distinct kernel. The binaries are left to be built.
 void assemble(Program program, const std::vector<MemorySteps>& memory, const AtenGraph& aten, const Facts& facts,
-              const Target& target, Compiled& compiled);
+              const CompileOptions& options, Compiled& compiled);
 
 }  // namespace flyback

@@ -5,9 +5,10 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "ir/loop.h"
-#include "plan/specialisation.h"
+#include "plan/plan.h"
 
 namespace flyback {
 
@@ -19,10 +20,25 @@ struct Emitted {
   Expr work;
   Expr grain = 1;
   Expr scratch_bytes;
+  LaunchNeeds needs = {};
+  std::vector<Expr> derived_sizes = {};  // 64-bit arguments that follow the parameters
+  int static_shared_bytes = 0;
 };
 
-Emitted emit_cpu(const Kernel& kernel, const Specialisation& parameters, const std::string& name, const Target& target);
-Emitted emit_cuda(const Kernel& kernel, const Specialisation& parameters, const std::string& name,
-                  const Target& target);
+// A kernel has this many schedules that are worth timing, some of which may come out equal. The first is the cost
+// model's choice.
+inline constexpr int kCandidates = 6;
+
+Emitted emit_cpu(const Kernel& kernel, const Specialisation& parameters, const std::string& name, const Target& target,
+                 int candidate = 0);
+Emitted emit_cuda(const Kernel& kernel, const Specialisation& parameters, const std::string& name, const Target& target,
+                  int candidate = 0);
+
+inline constexpr int kComboThreads = 256;
+
+// A kernel as a part of a combo: its #include lines, and the device function `name(fb::u32 block, parameters...)`,
+// which all kComboThreads of a block call. It has no needs and no derived sizes.
+Emitted emit_cuda_part(const Kernel& kernel, const Specialisation& parameters, const std::string& name,
+                       const Target& target);
 
 }  // namespace flyback

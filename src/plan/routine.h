@@ -46,7 +46,12 @@ struct Requirement {
   std::string message;
 };
 
+// Advances the GPU's Philox stream by the one operand, a multiple of 4. The three integer results tell kernels where
+// it stood: the seed, the offset and -1; or, while the caller captures a CUDA graph, the addresses on the GPU at which
+// a replay leaves those two, and what to add to the offset. It queues no work.
+struct ReserveRandom {};
+
 // The first case leaves the call to PyTorch.
-using Routine = std::variant<std::monostate, Convolution, Branch, Loop, ReadInteger, Requirement>;
+using Routine = std::variant<std::monostate, Convolution, Branch, Loop, ReadInteger, Requirement, ReserveRandom>;
 
 }  // namespace flyback

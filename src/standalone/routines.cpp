@@ -56,7 +56,7 @@ std::vector<std::int64_t> channels_last_strides(Dims sizes) {
 void BundleHost::call(const HostCall& call, Operands operands, Results results) {
   std::visit(
       [&]<class Kind>(const Kind& routine) {
-        if constexpr (std::is_same_v<Kind, std::monostate>) {
+        if constexpr (std::is_same_v<Kind, std::monostate> || std::is_same_v<Kind, ReserveRandom>) {
           throw BundleError(concat("the bundle calls ", call.op, ", which needs PyTorch"));
         } else {
           perform(routine, operands, results);

@@ -485,8 +485,8 @@ class Emitter {
 
 }  // namespace
 
-Emitted emit_cpu(const Kernel& kernel, const Specialisation& parameters, const std::string& name,
-                 const Target& target) {
+Emitted emit_cpu(const Kernel& kernel, const Specialisation& parameters, const std::string& name, const Target& target,
+                 int /*candidate*/) {
   // An access takes its width from its pointer's type.
   const auto agrees = [&](const auto& access) {
     return access.buffer < 0 || parameters.at(access.buffer).dtype == access.storage;

@@ -366,8 +366,8 @@ class KernelWriter {
 }  // namespace
 }  // namespace cuda
 
-Emitted emit_cuda(const Kernel& kernel, const Specialisation& parameters, const std::string& name,
-                  const Target& target) {
+Emitted emit_cuda(const Kernel& kernel, const Specialisation& parameters, const std::string& name, const Target& target,
+                  int /*candidate*/) {
   const CudaSchedule schedule = schedule_for_cuda(kernel, parameters, target);
   Emitted emitted;
   emitted.source = cuda::KernelWriter(schedule, parameters).write(name);

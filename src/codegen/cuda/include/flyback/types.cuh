@@ -40,6 +40,13 @@ FB_INLINE T nan() {
   return __int_as_float(0x7fc00000);
 }
 
+// The first thing that a kernel does if it may start early. Until then it must not touch global memory, and the
+// compiler moves loads through a `const __restrict__` pointer past anything, so such a kernel has none.
+FB_INLINE void wait_for_earlier_kernels() {
+  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
 // From memory to the compute type.
 template <class T>
 FB_INLINE auto widen(T x) {
