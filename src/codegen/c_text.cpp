@@ -14,27 +14,29 @@ std::string integer_literal(std::int64_t value) {
   return std::to_string(value);
 }
 
-std::string operand_text(const Expr& e, const LeafText& leaf) {
+std::string operand_text(const Expr& e, const LeafText& leaf, const DivisionText& divide) {
   const bool is_primary = e.as_atom() != nullptr || (e.is_constant() && e.constant() >= 0);
-  return is_primary ? c_index(e, leaf) : concat("(", c_index(e, leaf), ")");
+  return is_primary ? c_index(e, leaf, divide) : concat("(", c_index(e, leaf, divide), ")");
 }
 
-std::string atom_text(const Atom& atom, const LeafText& leaf) {
+std::string atom_text(const Atom& atom, const LeafText& leaf, const DivisionText& divide) {
   if (atom.is_leaf()) return leaf(atom);
   const bool divides = atom.kind == AtomKind::FloorDiv;
   const char* function = atom.kind == AtomKind::Min ? "fb::index_min(" : "fb::index_max(";
   if (divides || atom.kind == AtomKind::Mod) {
     if (atom.right.range().low > 0 && proves_le(0, atom.left)) {
-      return concat("(", operand_text(atom.left, leaf), divides ? " / " : " % ", operand_text(atom.right, leaf), ")");
+      const std::string left = operand_text(atom.left, leaf, divide);
+      const std::string right = operand_text(atom.right, leaf, divide);
+      return divide ? divide(atom, left, right) : concat("(", left, divides ? " / " : " % ", right, ")");
     }
     function = divides ? "fb::floor_div(" : "fb::floor_mod(";
   }
-  return concat(function, c_index(atom.left, leaf), ", ", c_index(atom.right, leaf), ")");
+  return concat(function, c_index(atom.left, leaf, divide), ", ", c_index(atom.right, leaf, divide), ")");
 }
 
 }  // namespace
 
-std::string c_index(const Expr& index, const LeafText& leaf) {
+std::string c_index(const Expr& index, const LeafText& leaf, const DivisionText& divide) {
   std::string text;
   const auto add = [&](std::int64_t coefficient, const std::string& factors) {
     const bool subtracts = !text.empty() && coefficient < 0 && coefficient != std::numeric_limits<std::int64_t>::min();
@@ -43,14 +45,15 @@ std::string c_index(const Expr& index, const LeafText& leaf) {
     text += factors.empty() ? number : number == "1" ? factors : concat(number, " * ", factors);
   };
   for (const Term& term : index.terms()) {
-    add(term.coefficient, join(term.factors, " * ", [&](const AtomPtr& atom) { return atom_text(*atom, leaf); }));
+    add(term.coefficient,
+        join(term.factors, " * ", [&](const AtomPtr& atom) { return atom_text(*atom, leaf, divide); }));
   }
   if (index.constant() != 0 || text.empty()) add(index.constant(), "");
   return text;
 }
 
-std::string c_guard(const std::vector<Expr>& guard, const LeafText& leaf) {
-  return join(guard, " && ", [&](const Expr& test) { return c_index(test, leaf) + " >= 0"; });
+std::string c_guard(const std::vector<Expr>& guard, const LeafText& leaf, const DivisionText& divide) {
+  return join(guard, " && ", [&](const Expr& test) { return c_index(test, leaf, divide) + " >= 0"; });
 }
 
 std::string c_literal(const Scalar& value, DType type) {

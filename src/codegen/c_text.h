@@ -43,10 +43,12 @@ class CodeWriter {
 // uses / and % where nothing can be negative, and otherwise calls fb::floor_div, fb::floor_mod, fb::index_min and
 // fb::index_max, whose two arguments may differ in width.
 using LeafText = std::function<std::string(const Atom&)>;
-std::string c_index(const Expr& index, const LeafText& leaf);
+// Replaces / and %, given the atom and the text of its two operands.
+using DivisionText = std::function<std::string(const Atom&, const std::string&, const std::string&)>;
+std::string c_index(const Expr& index, const LeafText& leaf, const DivisionText& divide = {});
 
 // The conjunction of `guard`, which is not empty.
-std::string c_guard(const std::vector<Expr>& guard, const LeafText& leaf);
+std::string c_guard(const std::vector<Expr>& guard, const LeafText& leaf, const DivisionText& divide = {});
 
 // An exact literal of a compute type. Infinities and NaN are spelled fb::infinity<T>() and fb::nan<T>().
 std::string c_literal(const Scalar& value, DType type);

@@ -1,6 +1,7 @@
 #include "schedule/access_pattern.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace flyback {
 namespace {
@@ -90,8 +91,11 @@ AccessPattern access_pattern(const Kernel& kernel) {
   return {by_columns ? last_plain : last_reduced};
 }
 
-Lanes::Lanes(const Kernel& kernel, int axis, int lanes)
-    : axis_(lanes > 1 ? axis : -1), lanes_(lanes), extent_(axis >= 0 ? kernel.axes[axis].extent : 1) {
+Lanes::Lanes(const Kernel& kernel, int axis, int lanes, Expr shift)
+    : axis_(lanes > 1 ? axis : -1),
+      lanes_(lanes),
+      extent_(axis >= 0 ? kernel.axes[axis].extent : 1),
+      shift_(std::move(shift)) {
   const bool along_reduced = axis_ >= 0 && kernel.axes[axis_].reduced;
   for (const Instr& instr : kernel.body) {
     bool uniform = is_uniform(instr.guard) && std::ranges::all_of(instr.operands, [&](int i) { return is_uniform(i); });
@@ -111,7 +115,8 @@ Lanes::Lanes(const Kernel& kernel, int axis, int lanes)
 Expr Lanes::spread(const Expr& index) const {
   return index.substitute([&](const Atom& atom) -> std::optional<Expr> {
     if (atom.kind != AtomKind::Axis || atom.id != axis_) return std::nullopt;
-    return Expr::axis(kVectorAxis, ceil_div(extent_, lanes_)) * lanes_ + Expr::axis(kLaneAxis, lanes_);
+    const Expr vectors = ceil_div(extent_ + (shift_ == 0 ? 0 : lanes_ - 1), lanes_);
+    return Expr::axis(kVectorAxis, vectors) * lanes_ + Expr::axis(kLaneAxis, lanes_) - shift_;
   });
 }
 

@@ -32,13 +32,17 @@ struct AccessPattern {
 
 AccessPattern access_pattern(const Kernel& kernel);
 
-// How an index behaves across `lanes` neighbours along an axis, the first of which is at a multiple of `lanes`.
+// How an index behaves across `lanes` neighbours along an axis, the first of which is `shift` before a multiple of
+// `lanes`.
 enum class LaneUse : std::uint8_t { Uniform, Contiguous, Scattered };
 
 class Lanes {
  public:
-  Lanes(const Kernel& kernel, int axis, int lanes);
+  Lanes(const Kernel& kernel, int axis, int lanes, Expr shift = 0);
 
+  [[nodiscard]] int count() const { return lanes_; }
+  [[nodiscard]] int axis() const { return axis_; }
+  [[nodiscard]] const Expr& extent() const { return extent_; }
   [[nodiscard]] LaneUse use(const Expr& index) const;
   [[nodiscard]] bool is_uniform(int instr) const { return uniform_[static_cast<std::size_t>(instr)]; }
   [[nodiscard]] bool is_uniform(const std::vector<Expr>& guard) const;
@@ -52,6 +56,7 @@ class Lanes {
   int axis_;
   int lanes_;
   Expr extent_;
+  Expr shift_;
   std::vector<bool> uniform_;
 };
 

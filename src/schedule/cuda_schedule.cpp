@@ -1,10 +1,11 @@
 #include "schedule/cuda_schedule.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
-#include <limits>
 
 #include "schedule/axes.h"
+#include "schedule/vector_access.h"
 #include "support/text.h"
 
 namespace flyback {
@@ -14,14 +15,24 @@ using Form = CudaSchedule::Form;
 
 constexpr int kWarp = 32;
 constexpr int kMostThreads = 1024;
-constexpr int kMostLanes = 8;
-constexpr int kWidestAccess = 16;  // bytes
 // With this many bytes of loads in flight for each thread, half-full multiprocessors hide memory's latency.
 constexpr int kBytesInFlight = 32;
 // The elements of a row that a thread can hold in registers from pass to pass.
 constexpr int kResidentElements = 32;
 // The threads that a multiprocessor needs to be busy.
 constexpr std::int64_t kBusyThreads = 1024;
+// A kernel that moves less than this is over in a few microseconds, so its start is worth overlapping.
+constexpr double kBriefBytes = 16 << 20;
+
+// Factors on what the cost model would choose.
+struct Leaning {
+  double depth = 1;       // a thread's share of the work
+  double width = 1;       // a block's threads
+  bool is_plain = false;  // no clusters, and no rows in shared memory
+};
+constexpr std::array<Leaning, 6> kLeanings{{{}, {2, 1}, {0.5, 1}, {1, 2}, {1, 0.5}, {1, 1, true}}};
+
+int scaled(int value, double factor) { return std::max(static_cast<int>(value * factor), 1); }
 
 std::int64_t divide_up(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
 
@@ -29,157 +40,228 @@ int power_of_two(std::int64_t wanted, int least, int most) {
   return static_cast<int>(std::bit_ceil(static_cast<std::uint64_t>(std::clamp<std::int64_t>(wanted, least, most))));
 }
 
-// Calls visit(buffer, index, guard) for each load and write that an axis moves.
-template <class Visit>
-void for_each_moving_access(const Kernel& kernel, const Visit& visit) {
-  const Dependence dependence(kernel);
-  const auto moves = [&](const Expr& index) {
-    return !kernel.has_reduced_axes() || (dependence.axes(index) & dependence.reduced_axes()) != 0;
-  };
-  for (const Instr& instr : kernel.body) {
-    if (instr.kind == InstrKind::Load && moves(instr.index)) visit(instr.buffer, instr.index, instr.guard);
-  }
-  for (const Write& write : kernel.writes) {
-    if (moves(write.index)) visit(write.buffer, write.index, std::vector<Expr>());
-  }
-}
+class Scheduler {
+ public:
+  // `threads` is 0 unless the block's size is given.
+  Scheduler(const Specialisation& parameters, const Target& target, Leaning leaning, int threads)
+      : parameters_(parameters),
+        target_(target),
+        busy_(kBusyThreads * target.multiprocessors),
+        leaning_(leaning),
+        given_threads_(threads) {}
 
-// Roughly the memory instructions for each point. Lanes that go alone cost more than single threads do, since
-// neighbouring threads then no longer touch neighbouring bytes.
-double access_cost(const Kernel& kernel, const Specialisation& parameters, int axis, int count) {
-  const Lanes lanes(kernel, axis, count);
-  double cost = 0;
-  for_each_moving_access(kernel, [&](int buffer, const Expr& index, const std::vector<Expr>& guard) {
-    const Parameter& pointer = parameters[buffer];
-    if (lanes.use(index) == LaneUse::Uniform && lanes.is_uniform(guard)) {
-      cost += 1.0 / count;
-    } else if (const int piece = vector_piece(lanes, count, pointer, index, guard)) {
-      cost += (count * bytes_of(pointer.dtype) > kWidestAccess ? 1.1 : 1.0) / piece;
+  CudaSchedule schedule(const Kernel& kernel) && {
+    const AccessPattern pattern = access_pattern(kernel);
+    s_.kernel = kernel;
+    s_.vector_axis = pattern.vector_axis;
+    if (kernel.has_reduced_axes()) {
+      s_.form = kernel.axes[s_.vector_axis].reduced ? Form::Rows : Form::Columns;
+      const LaneChoice choice = choose_lanes(kernel, parameters_, s_.vector_axis);
+      s_.lanes = choice.lanes;
+      s_.shift = choice.shift;
+      if (s_.form == Form::Columns) {
+        schedule_columns();
+      } else if (!stage_short_rows()) {
+        schedule_rows();
+      }
+    } else if (pattern.transposed_axis >= 0 && !std::ranges::any_of(kernel.writes, &Write::accumulates)) {
+      s_.form = Form::Tiles;
+      s_.transposed_axis = pattern.transposed_axis;
+      schedule_tiles();
     } else {
-      bool divides_by_size = false;
-      index.for_each_atom([&](const Atom& atom) { divides_by_size |= !atom.is_size && !atom.right.is_constant(); });
-      cost += (pointer.written ? 2.0 : 1.25) + (divides_by_size ? 2 : 0);
+      schedule_pointwise();
     }
-  });
-  return cost;
-}
+    double bytes = 0;
+    for (const Access& access : accesses_of(kernel)) bytes += access.bytes;
+    s_.starts_early = given_threads_ == 0 && target_.compute_capability >= 90 && bytes < kBriefBytes;
+    return std::move(s_);
+  }
 
-struct LaneChoice {
-  int lanes = 1;
-  double cost = std::numeric_limits<double>::infinity();
+ private:
+  [[nodiscard]] int block_of(int threads) const {
+    return given_threads_ > 0 ? given_threads_ : scaled(threads, leaning_.width);
+  }
+
+  // Enough vectors at once to keep memory busy, if there is the work for it.
+  [[nodiscard]] int unroll_for_latency(int bytes_in_flight) const {
+    const double points =
+        static_cast<double>(std::max<std::int64_t>((s_.kernel.points(false) * s_.kernel.points(true)).hint(), 1));
+    double loaded = 0;
+    for (const Access& access : accesses_of(s_.kernel)) loaded += access.is_write ? 0 : access.bytes;
+    const double per_vector = std::max(loaded / points, 2.0) * s_.lanes;
+    return scaled(power_of_two(static_cast<std::int64_t>(bytes_in_flight / per_vector), 1, s_.lanes > 1 ? 4 : 16),
+                  leaning_.depth);
+  }
+
+  // Along a pointwise kernel's rows, or along all its points where rows end within a vector.
+  void choose_pointwise_lanes() {
+    const LaneChoice by_rows = choose_lanes(s_.kernel, parameters_, s_.vector_axis);
+    s_.lanes = by_rows.lanes;
+    if (s_.kernel.axes.size() < 2 || is_multiple(s_.kernel.axes.back().extent, kMostLanes)) return;
+    Kernel flat = flatten_axes(s_.kernel, 0, static_cast<int>(s_.kernel.axes.size()));
+    if (const LaneChoice whole = choose_lanes(flat, parameters_, 0); whole.cost < 0.9 * by_rows.cost) {
+      s_.kernel = std::move(flat);
+      s_.vector_axis = 0;
+      s_.lanes = whole.lanes;
+    }
+  }
+
+  void schedule_pointwise() {
+    choose_pointwise_lanes();
+    const std::int64_t vectors = s_.steps(false).hint();
+    s_.unroll = std::min(unroll_for_latency(kBytesInFlight), power_of_two(vectors / (4 * busy_), 1, 8));
+    s_.is_small = vectors < busy_;
+    s_.plain_threads = block_of(s_.is_small ? 128 : 256);
+  }
+
+  void schedule_tiles() {
+    int narrowest = 8;
+    for (const Parameter& p : parameters_) {
+      if (p.kind == Parameter::Kind::Pointer) narrowest = std::min(narrowest, std::max(bytes_of(p.dtype), 2));
+    }
+    // A large body is repeated for each element of a thread's tile, so it gets a smaller one.
+    const int most = std::min(kWidestAccess / narrowest, s_.kernel.body.size() > 24 || leaning_.depth < 1 ? 4 : 8);
+    const auto side = [&](int axis) {
+      int count = most;
+      while (!is_multiple(s_.kernel.axes[axis].extent, count)) count /= 2;
+      return count;
+    };
+    s_.lanes = side(s_.vector_axis);
+    s_.unroll = side(s_.transposed_axis);
+    s_.plain_threads = kTileSide * kTileSide;
+  }
+
+  // Rows that are too short and odd for vectors lie end to end, so a block moves its own as one run of vectors.
+  bool stage_short_rows() {
+    constexpr std::int64_t kLongestRow = 512;
+    constexpr int kElementsForThread = 16;
+    constexpr int kMostBytes = 32 << 10;
+    Kernel& kernel = s_.kernel;
+    if (leaning_.is_plain || kernel.axes.size() != 2 || kernel.axes[0].reduced || kernel.has_scan()) return false;
+    const Expr& length = kernel.axes[1].extent;
+    const std::int64_t elements = length.constant();
+    if (!length.is_constant() || elements > kLongestRow || kernel.axes[0].extent.hint() * elements < 8 * busy_)
+      return false;
+    const int threads = power_of_two(divide_up(elements, scaled(kElementsForThread, leaning_.depth)), 1, kWarp);
+    const int rows = block_of(256) / threads;
+
+    const Expr dense = kernel.axis(0) * length + kernel.axis(1);
+    std::vector<int> staged;
+    std::int64_t bytes = 0;
+    for (const Access& access : accesses_of(kernel)) {
+      const Parameter& pointer = parameters_[access.buffer];
+      const int element = bytes_of(pointer.dtype);
+      const auto is_other_use = [&](const Access& other) {
+        return other.buffer == access.buffer && (other.index != dense || other.is_guarded);
+      };
+      if (std::ranges::any_of(accesses_of(kernel), is_other_use) || std::ranges::count(staged, access.buffer) > 0)
+        continue;
+      if (!pointer.assumed.multiple_of_16 || rows * elements * element % kWidestAccess != 0) continue;
+      if (elements * element % (kWidestAccess / 2) == 0) return false;
+      staged.push_back(access.buffer);
+      bytes += rows * elements * element;
+    }
+    if (staged.empty() || bytes > kMostBytes || std::ranges::any_of(kernel.writes, &Write::accumulates)) return false;
+
+    const Expr in_block = mod(kernel.axis(0), rows) * length + kernel.axis(1);
+    const auto redirect = [&](auto& access) {
+      if (std::ranges::count(staged, access.buffer) > 0) access.index = in_block;
+    };
+    std::ranges::for_each(kernel.body, redirect);
+    std::ranges::for_each(kernel.writes, redirect);
+    s_.staged = std::move(staged);
+    s_.lanes = 1;
+    s_.shift = 0;
+    s_.reduced_threads = threads;
+    s_.plain_threads = rows;
+    s_.unroll = static_cast<int>(divide_up(elements, threads));
+    s_.resident = true;
+    return true;
+  }
+
+  // The blocks that share a row: enough to hold it if it is read twice, and to fill the card if rows are few.
+  [[nodiscard]] int cluster_for(std::int64_t rows, std::int64_t vectors, int most_held, bool is_reread) const {
+    constexpr int kLeastVectorsForBlock = 1024;
+    if (leaning_.is_plain || s_.kernel.has_scan() || vectors < 2 * kLeastVectorsForBlock) return 1;
+    const int most = largest_cluster(target_);
+    std::int64_t blocks = std::min(2 * target_.multiprocessors / rows, vectors / kLeastVectorsForBlock);
+    if (is_reread && vectors > std::int64_t{most_held} * kMostThreads / 2) {
+      blocks = std::max(blocks, divide_up(vectors, std::int64_t{most_held} * block_of(256)));
+    }
+    return power_of_two(blocks, 1, most);
+  }
+
+  void schedule_rows() {
+    const std::int64_t rows = std::max<std::int64_t>(s_.steps(false).hint(), 1);
+    const Expr length = s_.steps(true);
+    const bool scans = s_.kernel.has_scan();
+    const bool is_reread = Dependence(s_.kernel).passes() > 1;
+    const int most_held = scaled(std::min(kResidentElements / s_.lanes, 16), leaning_.depth);
+    const std::int64_t whole = std::max<std::int64_t>(length.hint(), 1);
+    s_.is_small = rows * whole <= 2 * busy_;
+    s_.cluster = cluster_for(rows, whole, most_held, is_reread);
+    const std::int64_t vectors = divide_up(whole, s_.cluster);
+    // A cluster's blocks must all find room at once, which the largest ones may not.
+    const int most_threads = given_threads_ > 0 ? given_threads_ : s_.cluster > 1 ? kMostThreads / 2 : kMostThreads;
+    // A dynamic length costs a second, looped body.
+    s_.resident = (length.is_constant() || (is_reread && !s_.is_small)) && !scans &&
+                  vectors <= std::int64_t{most_held} * most_threads;
+
+    const int unroll = scans || s_.is_small ? 1 : std::min(unroll_for_latency(2 * kBytesInFlight), most_held);
+    std::int64_t threads = divide_up(vectors, s_.cluster > 1 && !s_.is_small ? std::max(unroll, most_held) : unroll);
+    if (!s_.resident && threads > 256) {
+      // Wider blocks than this wait longer at their ends, and pay only where rows are few or too long for the cache.
+      const bool wide = rows * s_.cluster * 256 < busy_ || is_reread;
+      threads = block_of(power_of_two(wide ? divide_up(threads, scans ? 1 : 2) : 256, 256, kMostThreads));
+    }
+    // A short row's threads should still cover a 32-byte sector between them.
+    threads = std::max(threads, std::min<std::int64_t>(vectors, divide_up(16, s_.lanes)));
+    if (!length.is_constant() || s_.cluster > 1) threads = std::max<std::int64_t>(threads, kWarp);
+    if (threads > kWarp && given_threads_ > 0) threads = given_threads_;
+    s_.reduced_threads =
+        threads <= kWarp ? power_of_two(threads, 1, kWarp)
+                         : static_cast<int>(std::min<std::int64_t>(divide_up(threads, kWarp) * kWarp, most_threads));
+    const std::int64_t steps = divide_up(vectors, s_.reduced_threads);
+    s_.unroll = static_cast<int>(s_.resident ? steps : std::min<std::int64_t>(unroll, steps));
+    s_.plain_threads = s_.sharers() > kWarp ? 1 : block_of(128) / s_.reduced_threads;
+  }
+
+  void schedule_columns() {
+    const std::int64_t columns = std::max<std::int64_t>(s_.steps(false).hint(), 1);
+    const Expr length = s_.steps(true);
+    const std::int64_t rows = std::max<std::int64_t>(length.hint(), 1);
+    const int unroll = std::min(unroll_for_latency(2 * kBytesInFlight), 8);
+    // Threads go down a column only as far as it takes to fill the card, and keep 32 elements side by side. Where so
+    // few blocks would each take many steps, they are larger and keep 8.
+    const bool is_narrow = given_threads_ == 0 && columns * s_.lanes <= 1024 && rows >= 256;
+    const int threads = is_narrow ? (rows >= 512 ? kMostThreads : 512) : block_of(256);
+    const int across = power_of_two(std::min<std::int64_t>(columns, (is_narrow ? 8 : kWarp) / s_.lanes), 1, kWarp);
+    const std::int64_t wanted = std::min(divide_up(2 * busy_, columns), divide_up(rows, std::min(unroll, 4)));
+    s_.reduced_threads = power_of_two(wanted, 1, threads / across);
+    s_.plain_threads = is_narrow ? std::max(across, kWarp / s_.reduced_threads) : threads / s_.reduced_threads;
+    const std::int64_t steps = divide_up(rows, s_.reduced_threads);
+    s_.resident = length.is_constant() && steps <= std::min(kResidentElements / s_.lanes, 16);
+    s_.unroll = static_cast<int>(s_.resident ? steps : std::min<std::int64_t>(unroll, steps));
+  }
+
+  const Specialisation& parameters_;
+  const Target& target_;
+  std::int64_t busy_;
+  Leaning leaning_;
+  int given_threads_;
+  CudaSchedule s_;
 };
-
-LaneChoice choose_lanes(const Kernel& kernel, const Specialisation& parameters, int axis) {
-  LaneChoice best;
-  const bool one_by_one = axis < 0 || std::ranges::any_of(kernel.writes, &Write::accumulates) || kernel.has_scan();
-  if (one_by_one) return {1, 0};
-  for (int count = 1; count <= kMostLanes && count <= std::max<std::int64_t>(kernel.axes[axis].extent.hint(), 1);
-       count *= 2) {
-    const double cost = access_cost(kernel, parameters, axis, count);
-    if (cost < 0.95 * best.cost) best = {count, cost};
-  }
-  return best;
-}
-
-// Along a pointwise kernel's rows, or along all its points where rows end within a vector.
-void choose_pointwise_lanes(CudaSchedule& s, const Specialisation& parameters) {
-  const LaneChoice by_rows = choose_lanes(s.kernel, parameters, s.vector_axis);
-  s.lanes = by_rows.lanes;
-  if (s.kernel.axes.size() < 2 || is_multiple(s.kernel.axes.back().extent, kMostLanes)) return;
-  Kernel flat = flatten_axes(s.kernel, 0, static_cast<int>(s.kernel.axes.size()));
-  if (const LaneChoice whole = choose_lanes(flat, parameters, 0); whole.cost < 0.9 * by_rows.cost) {
-    s.kernel = std::move(flat);
-    s.vector_axis = 0;
-    s.lanes = whole.lanes;
-  }
-}
-
-// Enough vectors at once to keep memory busy, if there is the work for it.
-int unroll_for_latency(const CudaSchedule& s, int bytes_in_flight) {
-  const double points =
-      static_cast<double>(std::max<std::int64_t>((s.kernel.points(false) * s.kernel.points(true)).hint(), 1));
-  double loaded = 0;
-  for (const Access& access : accesses_of(s.kernel)) loaded += access.is_write ? 0 : access.bytes;
-  const double per_vector = std::max(loaded / points, 2.0) * s.lanes;
-  return power_of_two(static_cast<std::int64_t>(bytes_in_flight / per_vector), 1, s.lanes > 1 ? 4 : 16);
-}
-
-void schedule_pointwise(CudaSchedule& s, const Specialisation& parameters, std::int64_t busy) {
-  choose_pointwise_lanes(s, parameters);
-  const std::int64_t vectors = s.steps(false).hint();
-  s.unroll = std::min(unroll_for_latency(s, kBytesInFlight), power_of_two(vectors / (4 * busy), 1, 8));
-  s.is_small = vectors < busy;
-  s.plain_threads = s.is_small ? 128 : 256;
-}
-
-void schedule_tiles(CudaSchedule& s, const Specialisation& parameters) {
-  int narrowest = 8;
-  for (const Parameter& p : parameters) {
-    if (p.kind == Parameter::Kind::Pointer) narrowest = std::min(narrowest, std::max(bytes_of(p.dtype), 2));
-  }
-  // A large body is repeated for each element of a thread's tile, so it gets a smaller one.
-  const int most = std::min(kWidestAccess / narrowest, s.kernel.body.size() > 24 ? 4 : 8);
-  const auto side = [&](int axis) {
-    int count = most;
-    while (!is_multiple(s.kernel.axes[axis].extent, count)) count /= 2;
-    return count;
-  };
-  s.lanes = side(s.vector_axis);
-  s.unroll = side(s.transposed_axis);
-  s.plain_threads = kTileSide * kTileSide;
-}
-
-void schedule_rows(CudaSchedule& s, std::int64_t busy) {
-  const std::int64_t rows = s.steps(false).hint();
-  const Expr length = s.steps(true);
-  const std::int64_t vectors = std::max<std::int64_t>(length.hint(), 1);
-  const bool scans = s.kernel.has_scan();
-  const int most_held = std::min(kResidentElements / s.lanes, 16);
-  s.is_small = rows * vectors <= 2 * busy;
-  s.resident = length.is_constant() && vectors <= std::int64_t{most_held} * kMostThreads && !scans;
-
-  int unroll = scans || s.is_small ? 1 : std::min(unroll_for_latency(s, 2 * kBytesInFlight), most_held);
-  std::int64_t threads = divide_up(vectors, unroll);
-  if (!s.resident && threads > 256) {
-    // Wider blocks than this wait longer at their ends, and pay only where rows are few or too long for the cache.
-    const bool wide = rows * 256 < busy || Dependence(s.kernel).passes() > 1;
-    threads = power_of_two(wide ? divide_up(threads, scans ? 1 : 2) : 256, 256, kMostThreads);
-  }
-  // A short row's threads should still cover a 32-byte sector between them.
-  threads = std::max(threads, std::min<std::int64_t>(vectors, divide_up(16, s.lanes)));
-  s.reduced_threads = threads <= kWarp
-                          ? power_of_two(threads, 1, kWarp)
-                          : static_cast<int>(std::min<std::int64_t>(divide_up(threads, kWarp) * kWarp, kMostThreads));
-  if (!length.is_constant()) s.reduced_threads = std::max(s.reduced_threads, kWarp);
-  const std::int64_t steps = divide_up(vectors, s.reduced_threads);
-  s.unroll = static_cast<int>(s.resident ? steps : std::min<std::int64_t>(unroll, steps));
-  s.plain_threads = s.reduced_threads > kWarp ? 1 : 128 / s.reduced_threads;
-}
-
-void schedule_columns(CudaSchedule& s, std::int64_t busy) {
-  constexpr int kThreads = 256;
-  const std::int64_t columns = std::max<std::int64_t>(s.steps(false).hint(), 1);
-  const Expr length = s.steps(true);
-  const std::int64_t rows = std::max<std::int64_t>(length.hint(), 1);
-  const int unroll = std::min(unroll_for_latency(s, 2 * kBytesInFlight), 8);
-  // Threads go down a column only as far as it takes to fill the card, and keep 32 elements side by side.
-  const int most_down = kThreads / power_of_two(std::min<std::int64_t>(columns, kWarp / s.lanes), 1, kWarp);
-  const std::int64_t wanted = std::min(divide_up(2 * busy, columns), divide_up(rows, std::min(unroll, 4)));
-  s.reduced_threads = power_of_two(wanted, 1, most_down);
-  s.plain_threads = kThreads / s.reduced_threads;
-  const std::int64_t steps = divide_up(rows, s.reduced_threads);
-  s.resident = length.is_constant() && steps <= std::min(kResidentElements / s.lanes, 16);
-  s.unroll = static_cast<int>(s.resident ? steps : std::min<std::int64_t>(unroll, steps));
-}
 
 }  // namespace
 
-bool CudaSchedule::is_ragged() const { return lanes > 1 && !is_multiple(kernel.axes[vector_axis].extent, lanes); }
+bool CudaSchedule::is_ragged() const {
+  return lanes > 1 && (shift != 0 || !is_multiple(kernel.axes[vector_axis].extent, lanes));
+}
 
 Expr CudaSchedule::steps_along(int axis) const {
   const int side = form == Form::Tiles ? kTileSide : 1;
   const int step = axis == vector_axis ? lanes * side : axis == transposed_axis ? unroll * side : 1;
-  return ceil_div(kernel.axes[axis].extent, step);
+  return ceil_div(kernel.axes[axis].extent + (axis == vector_axis && shift != 0 ? lanes - 1 : 0), step);
 }
 
 Expr CudaSchedule::steps(bool reduced) const {
@@ -192,43 +274,32 @@ Expr CudaSchedule::steps(bool reduced) const {
 
 Expr CudaSchedule::blocks() const {
   if (form == Form::Tiles) return steps(false);
-  return ceil_div(steps(false), plain_threads * (form == Form::Pointwise ? unroll : 1));
+  return ceil_div(steps(false), plain_threads * (form == Form::Pointwise ? unroll : 1)) * cluster;
 }
 
-int vector_piece(const Lanes& lanes, int count, const Parameter& pointer, const Expr& index,
-                 const std::vector<Expr>& guard) {
-  const int bytes = bytes_of(pointer.dtype);
-  if (count == 1 || lanes.use(index) != LaneUse::Contiguous || !lanes.is_uniform(guard)) return 0;
-  int piece = pointer.assumed.multiple_of_16 ? std::min(count, kWidestAccess / bytes) : 1;
-  while (piece > 1 && !lanes.starts_at_multiple(index, piece)) piece /= 2;
-  return piece > 1 && piece * bytes >= 4 ? piece : 0;
+int largest_cluster(const Target& target) {
+  if (target.compute_capability < 90) return 1;
+  return target.compute_capability < 110 ? 16 : 8;
 }
 
-CudaSchedule schedule_for_cuda(const Kernel& kernel, const Specialisation& parameters, const Target& target) {
-  const AccessPattern pattern = access_pattern(kernel);
-  const std::int64_t busy = kBusyThreads * target.multiprocessors;
-  CudaSchedule s;
-  s.kernel = kernel;
-  s.vector_axis = pattern.vector_axis;
-  if (kernel.has_reduced_axes()) {
-    s.form = kernel.axes[s.vector_axis].reduced ? Form::Rows : Form::Columns;
-    s.lanes = choose_lanes(kernel, parameters, s.vector_axis).lanes;
-    (s.form == Form::Rows ? schedule_rows : schedule_columns)(s, busy);
-  } else if (pattern.transposed_axis >= 0 && !std::ranges::any_of(kernel.writes, &Write::accumulates)) {
-    s.form = Form::Tiles;
-    s.transposed_axis = pattern.transposed_axis;
-    schedule_tiles(s, parameters);
-  } else {
-    schedule_pointwise(s, parameters, busy);
-  }
-  return s;
+CudaSchedule schedule_for_cuda(const Kernel& kernel, const Specialisation& parameters, const Target& target,
+                               int candidate) {
+  return Scheduler(parameters, target, kLeanings.at(candidate), 0).schedule(kernel);
+}
+
+CudaSchedule schedule_as_part(const Kernel& kernel, const Specialisation& parameters, const Target& target,
+                              int threads) {
+  return Scheduler(parameters, target, {.is_plain = true}, threads).schedule(kernel);
 }
 
 std::string to_string(const CudaSchedule& s) {
   static constexpr const char* kForms[] = {"pointwise", "transposed tiles", "rows", "columns"};
   std::string text = concat(kForms[static_cast<int>(s.form)], ", ", s.unroll, " x ", s.lanes, " elements a thread");
   if (s.kernel.has_reduced_axes())
-    text += concat(", ", s.reduced_threads, " threads a result, ", s.resident ? "resident" : "looped");
+    text += concat(", ", s.sharers(), " threads a result, ", s.resident ? "resident" : "looped");
+  if (s.cluster > 1) text += concat(", clusters of ", s.cluster);
+  if (s.shift != 0) text += ", shifted";
+  if (!s.staged.empty()) text += ", staged";
   return text;
 }
 

@@ -2,10 +2,10 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "ir/loop.h"
 #include "plan/specialisation.h"
-#include "schedule/access_pattern.h"
 
 namespace flyback {
 
@@ -22,12 +22,18 @@ struct CudaSchedule {
   int vector_axis = -1;
   int transposed_axis = -1;
   int lanes = 1;
+  Expr shift;  // see LaneChoice
   int unroll = 1;
   int plain_threads = 1;    // of a block, over the axes that are not reduced
-  int reduced_threads = 1;  // that share one result
-  bool resident = false;    // one step covers the reduced axes, so values stay in registers from pass to pass
-  bool is_small = false;    // the card is not full, so latency counts for more than registers
+  int reduced_threads = 1;  // of a block, that share one result
+  int cluster = 1;          // the blocks that share one result
+  // One step covers the reduced axes, so values stay in registers from pass to pass. Longer dynamic rows are looped.
+  bool resident = false;
+  bool is_small = false;  // the card is not full, so latency counts for more than registers
+  bool starts_early = false;
+  std::vector<int> staged;  // buffers whose rows pass through shared memory; `kernel` indexes the block's own there
 
+  [[nodiscard]] int sharers() const { return reduced_threads * cluster; }
   [[nodiscard]] int block_threads() const { return plain_threads * reduced_threads; }
   [[nodiscard]] bool is_ragged() const;            // the vector axis may end within a vector
   [[nodiscard]] Expr steps_along(int axis) const;  // its extent, in vectors or in tiles
@@ -38,11 +44,16 @@ struct CudaSchedule {
 // A block of the Tiles form is this many threads on a side.
 inline constexpr int kTileSide = 16;
 
-CudaSchedule schedule_for_cuda(const Kernel& kernel, const Specialisation& parameters, const Target& target);
+// The most blocks that may share a row: 1 before Hopper.
+int largest_cluster(const Target& target);
 
-// How many elements one instruction can move for this access: 0 if each lane must go alone.
-int vector_piece(const Lanes& lanes, int count, const Parameter& pointer, const Expr& index,
-                 const std::vector<Expr>& guard = {});
+// Candidate 0 is the cost model's choice, and the others lean away from it, each in one direction.
+CudaSchedule schedule_for_cuda(const Kernel& kernel, const Specialisation& parameters, const Target& target,
+                               int candidate = 0);
+
+// For a block of exactly `threads`, in a launch that others share.
+CudaSchedule schedule_as_part(const Kernel& kernel, const Specialisation& parameters, const Target& target,
+                              int threads);
 
 std::string to_string(const CudaSchedule& schedule);
 

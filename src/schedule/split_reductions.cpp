@@ -5,6 +5,7 @@
 #include "ir/kernel_builder.h"
 #include "schedule/access_pattern.h"
 #include "schedule/axes.h"
+#include "schedule/cuda_schedule.h"
 
 namespace flyback {
 namespace {
@@ -20,6 +21,9 @@ std::int64_t pieces_on_gpu(std::int64_t results, std::int64_t length, bool by_co
     return blocks * 4 > resident_blocks ? 1 : std::min(resident_blocks / blocks, length / 64);
   }
   if (length <= 65536 || results * 2 > target.multiprocessors) return 1;
+  // A cluster for each row does in one kernel what takes two here, if that fills the card or the rows are short anyway.
+  const int cluster = largest_cluster(target);
+  if (length <= 32768 * cluster || results * cluster * 5 >= target.multiprocessors * 4) return 1;
   return std::min(resident_blocks / results, length / 4096);
 }
 
@@ -35,6 +39,7 @@ std::int64_t pieces_on_cpu(std::int64_t results, std::int64_t length, bool by_co
 struct Pieces {
   std::int64_t count;
   Expr length;
+  bool take_turns = false;  // a piece has every count-th row, not a run of them
 };
 
 // Prefers a count a little lower that leaves no ragged end.
@@ -66,8 +71,11 @@ class Splitter {
     axes.push_back({pieces_.length, true});
     KernelBuilder builder(kernel_.device, axes);
     const Expr piece = builder.kernel().axis(last_axis());
-    const Expr position = piece * pieces_.length + builder.kernel().axis(last_axis() + 1);
-    const Expr inside = kernel_.axes.back().extent - 1 - position;
+    const Expr step = builder.kernel().axis(last_axis() + 1);
+    const Expr position = pieces_.take_turns ? step * pieces_.count + piece : piece * pieces_.length + step;
+    Expr inside = kernel_.axes.back().extent - 1 - position;
+    // The same test, in a form that lets the pieces' axis merge with the columns'.
+    if (pieces_.take_turns) inside = (inside + 1) * kernel_.axes[0].extent - 1 - kernel_.axis(0);
     const bool is_ragged = pieces_.length * pieces_.count != kernel_.axes.back().extent;
 
     std::vector<Expr> at;
@@ -172,7 +180,15 @@ std::optional<Splitter> plan_split(Program& program, const Kernel& original, con
   const std::int64_t alignment = by_outer_steps ? floor_div(length, kernel.axes[plain].extent).constant()
                                  : by_columns   ? 1
                                                 : kPieceAlignment;
-  const Pieces pieces = cut(length, most, alignment);
+  Pieces pieces = cut(length, most, alignment);
+  // Eight neighbouring rows of any width are a whole number of vectors, and so make one wide, aligned row.
+  constexpr std::int64_t kLanes = 8;
+  constexpr std::int64_t kWideRow = 256;
+  if (kernel.device == Device::Cuda && by_columns && plain == 1 && reduced == 1 && most >= kLanes &&
+      !gives_position(kernel.body.back().reduction) &&
+      (results < kWideRow || !is_multiple(kernel.points(false), kLanes))) {
+    pieces = {most / kLanes * kLanes, ceil_div(length, most / kLanes * kLanes), true};
+  }
   if (pieces.count < 2 || pieces.length == 1) return std::nullopt;
   return std::optional<Splitter>(std::in_place, program, flatten_axes(kernel, plain, reduced), pieces, by_columns);
 }

@@ -1,54 +1,68 @@
-// The frame of a CUDA kernel: its signature, each thread's coordinates, and the passes of its reductions.
+// The frame of a CUDA kernel, or of a part of a combo: its headers, its signature and the shape of its launch.
 #include "codegen/emit.h"
 
 #include <algorithm>
-#include <map>
-#include <numeric>
+#include <cstdlib>
 
+#include "codegen/cuda/body.h"
 #include "codegen/cuda/region.h"
 
 namespace flyback {
 namespace cuda {
 namespace {
 
-using Form = CudaSchedule::Form;
+bool has_small_indices(const Specialisation& parameters) {
+  return std::ranges::any_of(
+      parameters, [](const Parameter& p) { return p.kind == Parameter::Kind::Reach && p.assumed.fits_32_bits; });
+}
 
-class KernelWriter {
+class FrameWriter {
  public:
-  KernelWriter(const CudaSchedule& schedule, const Specialisation& parameters)
+  FrameWriter(const CudaSchedule& schedule, const Specialisation& parameters, bool is_part)
       : s_(schedule),
-        kernel_(schedule.kernel),
         parameters_(parameters),
-        dependence_(kernel_),
-        regions_(code_, s_, parameters) {}
+        is_part_(is_part),
+        divisors_(!is_part && has_small_indices(parameters)) {}
 
-  std::string write(const std::string& name) {
-    code_.line("// ", to_string(s_));
-    code_.line("#include \"flyback/memory.cuh\"");
-    code_.line("#include \"flyback/", kernel_.has_reduced_axes() ? "reduce" : "math", ".cuh\"");
-    code_.line();
-    write_signature(name);
-    if (s_.form == Form::Pointwise) {
-      write_pointwise();
-    } else if (s_.form == Form::Tiles) {
-      write_tiles();
-    } else {
-      write_reduction();
-    }
-    code_.close();
-    return code_.text();
+  Emitted write(const std::string& name) {
+    Emitted emitted;
+    emitted.schedule = to_string(s_);
+    emitted.block_threads = s_.block_threads();
+    emitted.work = s_.blocks();
+    emitted.needs.cluster[0] = s_.cluster;
+    emitted.needs.starts_early = s_.starts_early;
+
+    // The body comes first, since it finds out which inverses it needs.
+    CodeWriter body;
+    body.open();
+    write_preamble(body);
+    emitted.static_shared_bytes = write_bodies(body);
+    body.close();
+    emitted.derived_sizes = divisors_.inverses();
+
+    CodeWriter head;
+    head.line("// ", emitted.schedule);
+    head.line("#include \"flyback/memory.cuh\"");
+    head.line("#include \"flyback/", s_.kernel.has_reduced_axes() ? "reduce" : "math", ".cuh\"");
+    head.line();
+    if (!is_part_) head.line("extern \"C\" __global__ void __launch_bounds__(", s_.block_threads(), ")");
+    const std::string signature =
+        concat(is_part_ ? "FB_INLINE void " : "", name, "(", join(declarations(emitted.derived_sizes.size())), ") ");
+    emitted.source = head.text() + signature + body.text();
+    return emitted;
   }
 
  private:
-  void write_signature(const std::string& name) {
+  [[nodiscard]] std::vector<std::string> declarations(std::size_t inverses) const {
     std::vector<std::string> declared;
-    bool small_indices = false;
-    for (std::size_t k = 0; k < parameters_.size(); ++k) {
+    if (is_part_) declared.emplace_back("fb::u32 block");
+    const char* pointer = is_part_ || s_.starts_early ? "* " : "* __restrict__ ";  // see wait_for_earlier_kernels
+    for (int k = 0; k < std::ssize(parameters_); ++k) {
       const Parameter& p = parameters_[k];
-      small_indices |= p.kind == Parameter::Kind::Reach && p.assumed.fits_32_bits;
       if (p.passed_bytes() == 0) continue;
       if (p.kind == Parameter::Kind::Pointer) {
-        declared.push_back(concat(p.written ? "" : "const ", type_name(p.dtype), "* __restrict__ b", k));
+        const char* letter = std::ranges::count(s_.staged, k) > 0 ? "g" : "b";
+        declared.push_back(concat(p.written ? "" : "const ", type_name(p.dtype), pointer, letter, k));
       } else if (p.kind == Parameter::Kind::Scalar) {
         declared.push_back(concat(type_name(p.dtype), " b", k));
       } else if (p.kind == Parameter::Kind::Faults) {
@@ -57,324 +71,56 @@ class KernelWriter {
         declared.push_back(concat(p.passed_bytes() == 4 ? "fb::i32" : "fb::i64", " size", k));
       }
     }
-    code_.line("extern \"C\" __global__ void __launch_bounds__(", s_.block_threads(), ")");
-    code_.open(name, "(", join(declared), ")");
-    code_.line("using index = fb::i", small_indices ? 32 : 64, ";");
-    code_.line("using count = fb::u", small_indices ? 32 : 64, ";");
-    code_.line("constexpr int U = ", s_.unroll, ", V = ", s_.lanes, ";");
+    for (std::size_t k = 0; k < inverses; ++k) declared.push_back(concat("fb::u64 inverse", k));
+    return declared;
+  }
+
+  void write_preamble(CodeWriter& code) const {
+    const int bits = has_small_indices(parameters_) ? 32 : 64;
+    code.line("using index = fb::i", bits, ";");
+    code.line("using count = fb::u", bits, ";");
+    if (!is_part_) code.line("const fb::u32 block = blockIdx.x;");
     for (std::size_t k = 0; k < parameters_.size(); ++k) {
       if (parameters_[k].kind == Parameter::Kind::Size && parameters_[k].passed_bytes() > 0)
-        code_.line("const index s", k, " = size", k, ";");
+        code.line("const index s", k, " = size", k, ";");
     }
+    if (s_.starts_early) code.line("fb::wait_for_earlier_kernels();");
   }
 
-  [[nodiscard]] std::string count(const Expr& size) const {
-    return size.is_constant() ? regions_.index(size) : concat("count(", regions_.index(size), ")");
-  }
-
-  [[nodiscard]] std::vector<int> axes(bool reduced) const {
-    std::vector<int> ids;
-    for (int axis = 0; axis < std::ssize(kernel_.axes); ++axis) {
-      if (kernel_.axes[axis].reduced == reduced) ids.push_back(axis);
-    }
-    return ids;
-  }
-
-  // Which step along each axis of a group the number `flat` stands for.
-  [[nodiscard]] std::map<int, std::string> decode(bool reduced, const std::string& flat) const {
-    std::map<int, std::string> steps;
-    const std::vector<int> group = axes(reduced);
-    std::string rest = flat;
-    for (auto axis = group.rbegin(); axis != group.rend(); ++axis) {
-      const std::string extent = count(s_.steps_along(*axis));
-      steps[*axis] = *axis == group.front() ? rest : concat(rest, " % ", extent);
-      rest += " / " + extent;
-    }
-    return steps;
-  }
-
-  // Declares the coordinates of a thread's vectors, the u-th of which is number `flat` in its group of axes.
-  Region write_vector_coordinates(bool reduced, const std::string& flat, bool may_overshoot, const Region& outer) {
-    const std::vector<int> group = axes(reduced);
-    const bool ragged = s_.is_ragged() && kernel_.axes[s_.vector_axis].reduced == reduced;
-    Region region{true, s_.lanes > 1, outer.wanted, outer.counts_lanes, {}};
-    if (!group.empty()) code_.line("index ", join(group, ", ", [](int axis) { return concat("i", axis, "[U]"); }), ";");
-    if (may_overshoot || ragged) {
-      region.wanted = "live[u]";
-      region.counts_lanes |= ragged;
-      code_.line(region.counts_lanes ? "int" : "bool", " live[U];");
-    }
-    code_.open("FB_EACH(u, U)");
-    code_.line("const count at = ", flat, ";");
-    for (const auto& [axis, step] : decode(reduced, "at")) {
-      code_.line("i", axis, "[u] = ", step, axis == s_.vector_axis && s_.lanes > 1 ? " * V" : "", ";");
-    }
-    const std::string in_range = concat("at < ", count(s_.steps(reduced)));
-    const std::string outer_too = outer.wanted.empty() ? "" : " && " + outer.wanted;
-    if (ragged) {
-      code_.line("live[u] = ", in_range, outer_too, " ? ", lanes_left("[u]"), " : 0;");
-    } else if (may_overshoot) {
-      code_.line("live[u] = ", in_range, outer.counts_lanes ? concat(" ? ", outer.wanted, " : 0") : outer_too, ";");
-    }
-    code_.close();
-    return region;
-  }
-
-  [[nodiscard]] std::string lanes_left(const char* subscript) const {
-    return concat("fb::lanes_before<V>(", regions_.index(kernel_.axes[s_.vector_axis].extent), " - i", s_.vector_axis,
-                  subscript, ")");
-  }
-
-  [[nodiscard]] Work all_writes() const {
-    Work work;
-    work.writes.resize(kernel_.writes.size());
-    std::iota(work.writes.begin(), work.writes.end(), 0);
-    return work;
-  }
-
-  void write_pointwise() {
-    const std::string flat = concat("(count(blockIdx.x) * U + u) * ", s_.plain_threads, " + threadIdx.x");
-    const bool may_overshoot = !is_multiple(s_.steps(false), s_.plain_threads * s_.unroll);
-    regions_.write(write_vector_coordinates(false, flat, may_overshoot, {}), all_writes());
-  }
-
-  void write_tiles() {
-    // A warp is 8 threads by 4, so that it touches whole sectors in both directions.
-    code_.line("const count across = threadIdx.x % 8 + threadIdx.x / 32 % 2 * 8;");
-    code_.line("const count down = threadIdx.x / 8 % 4 + threadIdx.x / 64 * 4;");
-    for (const auto& [axis, step] : decode(false, "count(blockIdx.x)")) {
-      if (axis != s_.vector_axis && axis != s_.transposed_axis) {
-        code_.line("const index i", axis, " = ", step, ";");
-        continue;
-      }
-      code_.line("const index i", axis, " = (", step, " * ", kTileSide,
-                 axis == s_.vector_axis ? " + across) * V;" : " + down) * U;");
-      code_.line("if (i", axis, " >= ", regions_.index(kernel_.axes[axis].extent), ") return;");
-    }
-    regions_.write({true, s_.lanes > 1, {}, false, {}}, all_writes());
-  }
-
-  // Threads with no result of their own stay, since the others wait for them.
-  Region write_result_coordinates() {
-    const bool by_rows = s_.form == Form::Rows;
-    const int divisor = by_rows ? s_.reduced_threads : s_.plain_threads;
-    const std::string high = concat("threadIdx.x / ", divisor);
-    const std::string low = concat("threadIdx.x % ", divisor);
-    code_.line("const count result = ",
-               s_.plain_threads == 1 ? "blockIdx.x"
-                                     : concat("count(blockIdx.x) * ", s_.plain_threads, " + ", by_rows ? high : low),
-               ";");
-    code_.line("const count share = ",
-               s_.reduced_threads == 1 ? "0"
-               : s_.plain_threads == 1 ? "threadIdx.x"
-               : by_rows               ? low
-                                       : high,
-               ";");
-    Region region{
-        false, !by_rows && s_.lanes > 1, {}, !by_rows && s_.is_ragged(), s_.reduced_threads > 1 ? "share == 0" : ""};
-    for (const auto& [axis, step] : decode(false, "result")) {
-      code_.line("const index i", axis, " = ", step, axis == s_.vector_axis && s_.lanes > 1 ? " * V" : "", ";");
-    }
-    const std::string in_range = concat("result < ", count(s_.steps(false)));
-    if (region.counts_lanes || !is_multiple(s_.steps(false), s_.plain_threads)) {
-      region.wanted = "mine";
-      code_.line(region.counts_lanes ? concat("const int mine = ", in_range, " ? ", lanes_left(""), " : 0;")
-                                     : concat("const bool mine = ", in_range, ";"));
-    }
-    return region;
-  }
-
-  void write_shared_memory() {
-    constexpr int kLargestAccumulator = 16;  // bytes
-    if (s_.form == Form::Rows ? s_.reduced_threads <= 32 : s_.reduced_threads == 1)
-      return code_.line("void* shared = nullptr;");
-    int bytes = 0;
-    for (const Instr& instr : kernel_.body) {
-      if (instr.kind == InstrKind::Reduce)
-        bytes = std::max(bytes, gives_position(instr.reduction) ? kLargestAccumulator : bytes_of(instr.type));
-    }
-    const int slots = s_.lanes * s_.block_threads() / std::max(32 / s_.plain_threads, 1);
-    code_.line("__shared__ __align__(16) char shared[",
-               s_.form == Form::Rows ? 32 * kLargestAccumulator : slots * bytes, "];");
-  }
-
-  [[nodiscard]] std::string accumulator(const Instr& instr) const {
-    static constexpr const char* kNames[] = {"Sum", "Prod", "Min", "Max", "ArgMin", "ArgMax", "LogSumExp"};
-    return concat("fb::", kNames[static_cast<int>(instr.reduction)], "<",
-                  type_name(kernel_.body[instr.operands[0]].type), gives_position(instr.reduction) ? ", index>" : ">");
-  }
-
-  // A row that is read again for each pass gets sum(exp(x - max(x))) in the same pass as the maximum.
-  void find_exp_sums() {
-    if (s_.form != Form::Rows || s_.resident || !proves_le(1, kernel_.points(true))) return;
-    const auto is = [&](int id, Op op) {
-      return kernel_.body[id].kind == InstrKind::Apply && kernel_.body[id].op == op;
-    };
-    const auto reduces = [&](int id, Reduction how) {
-      return kernel_.body[id].kind == InstrKind::Reduce && kernel_.body[id].reduction == how;
-    };
-    for (int id = 0; id < std::ssize(kernel_.body); ++id) {
-      if (!reduces(id, Reduction::Sum) || kernel_.body[id].type != DType::Float32) continue;
-      const int power = kernel_.body[id].operands[0];
-      if (!is(power, Op::Exp) || !is(kernel_.body[power].operands[0], Op::Sub)) continue;
-      const std::vector<int>& terms = kernel_.body[kernel_.body[power].operands[0]].operands;
-      if (reduces(terms[1], Reduction::Max) && kernel_.body[terms[1]].operands[0] == terms[0])
-        exp_sum_of_[terms[1]] = id;
-    }
-  }
-
-  [[nodiscard]] std::vector<int> reductions_of(int pass) const {
-    std::vector<int> ids;
-    for (int id = 0; id < std::ssize(kernel_.body); ++id) {
-      const bool rides_along = std::ranges::any_of(exp_sum_of_, [&](const auto& pair) { return pair.second == id; });
-      if (kernel_.body[id].kind == InstrKind::Reduce && dependence_.depth(id) == pass + 1 && !rides_along)
-        ids.push_back(id);
-    }
-    return ids;
-  }
-
-  Work work_of(int pass) {
-    Work work;
-    const std::vector<int> reductions = reductions_of(pass);
-    for (const int id : reductions) {
-      for (const int input : inputs_of(kernel_.body[id])) work.needs.push_back(input);
-    }
-    for (int number = 0; number < std::ssize(kernel_.writes); ++number) {
-      const Write& write = kernel_.writes[number];
-      if (dependence_.varies_in_pass(write) && dependence_.depth(write) == pass) work.writes.push_back(number);
-    }
-    if (!reductions.empty()) {
-      work.per_lane = [this, reductions] {
-        for (const int id : reductions) accumulate(id);
-      };
-    }
-    return work;
-  }
-
-  void accumulate(int id) {
-    const Instr& instr = kernel_.body[id];
-    const std::string lane = s_.lanes > 1 ? "[l]" : "[0]";
-    const std::string wanted = regions_.wanted();
-    const std::string value = regions_.value(instr.operands[0]);
-    if (exp_sum_of_.contains(id)) {
-      return code_.line("x", id, "[u]", lane, " = ",
-                        wanted.empty() ? value : concat(wanted, " ? ", value, " : -fb::infinity<float>()"), ";");
-    }
-    code_.line(wanted.empty() ? "" : concat("if (", wanted, ") "), "r", id, lane, ".add(", value,
-               gives_position(instr.reduction) ? ", " + regions_.index(instr.index) : "", ");");
-  }
-
-  void finish_reduction(int id) {
-    if (s_.form == Form::Columns) {
-      code_.line("fb::reduce_columns<", s_.plain_threads, ", ", s_.reduced_threads, ">(r", id, ", shared);");
-      code_.line(type_name(kernel_.body[id].type), " v", id, "[V];");
-      code_.line("FB_EACH(l, V) v", id, "[l] = r", id, "[l].value;");
-      return regions_.define(id, true);
-    }
-    const std::string total = concat("fb::reduce_row<", s_.reduced_threads, ">(r", id, ", shared)");
-    if (const auto sum = exp_sum_of_.find(id); sum != exp_sum_of_.end()) {
-      code_.line("const auto both", id, " = ", total, ";");
-      code_.line("const fb::f32 v", id, " = both", id, ".value, v", sum->second, " = both", id, ".exp_sum();");
-      regions_.define(sum->second, false);
-    } else {
-      code_.line("const ", type_name(kernel_.body[id].type), " v", id, " = ", total, ".value;");
-    }
-    regions_.define(id, false);
-  }
-
-  // The values that are the same all along the reduced axes and need no more than `depth` reductions.
-  void write_results(const Region& region, int depth) {
-    Work work;
-    for (int id = 0; id < std::ssize(kernel_.body); ++id) {
-      if (!dependence_.varies_in_pass(id) && dependence_.depth(id) == depth) work.needs.push_back(id);
-    }
-    regions_.write(region, work);
-  }
-
-  void write_pass(int pass, const Region& results, const Region& resident) {
-    const Work work = work_of(pass);
-    if (work.needs.empty() && work.writes.empty()) return;
-    const std::vector<int> reductions = reductions_of(pass);
-    for (const int id : reductions) {
-      code_.line(exp_sum_of_.contains(id) ? concat("fb::MaxAndExpSum r", id, "[1];")
-                                          : concat(accumulator(kernel_.body[id]), " r", id, "[V];"));
-    }
-    if (s_.resident) {
-      regions_.write(resident, work);
-    } else {
-      const int stride = s_.reduced_threads * s_.unroll;
-      code_.line("#pragma unroll 1");
-      code_.open("for (count start = 0; start < ", count(s_.steps(true)), "; start += ", stride, ")");
-      const Region region = write_vector_coordinates(true, concat("start + u * ", s_.reduced_threads, " + share"),
-                                                     !is_multiple(s_.steps(true), stride), results);
-      for (const int id : reductions) {
-        if (exp_sum_of_.contains(id)) code_.line("fb::f32 x", id, "[U][V];");
-      }
-      regions_.write(region, work);
-      for (const int id : reductions) {
-        if (exp_sum_of_.contains(id)) code_.line("r", id, "[0].add(x", id, ");");
-      }
-      code_.close();
-      regions_.forget([&](int id) { return dependence_.varies_in_pass(id); });
-    }
-    for (const int id : reductions) finish_reduction(id);
-  }
-
-  Region write_resident_row(const Region& results) {
-    const Region region = write_vector_coordinates(true, concat("u * ", s_.reduced_threads, " + share"),
-                                                   s_.steps(true) != s_.reduced_threads * s_.unroll, results);
-    if (s_.is_small) {
-      Work early;
-      for (int id = 0; id < std::ssize(kernel_.body); ++id) {
-        const Instr& instr = kernel_.body[id];
-        if (instr.kind == InstrKind::Load && dependence_.varies_in_pass(id) && inputs_of(instr).empty())
-          early.needs.push_back(id);
-      }
-      regions_.write(region, early);
-    }
-    for (int pass = 0; pass < dependence_.passes(); ++pass) regions_.expect(work_of(pass));
-    return region;
-  }
-
-  void write_reduction() {
-    const Region results = write_result_coordinates();
-    write_shared_memory();
-    find_exp_sums();
-    for (const Instr& instr : kernel_.body) {
-      if (instr.kind == InstrKind::Scan) code_.line(accumulator(instr), " carry;");
-    }
-    const Region resident = s_.resident ? write_resident_row(results) : Region();
-    write_results(results, 0);
-    for (int pass = 0; pass < dependence_.passes(); ++pass) {
-      write_pass(pass, results, resident);
-      write_results(results, pass + 1);
-    }
-    Work last = all_writes();
-    std::erase_if(last.writes, [&](int number) { return dependence_.varies_in_pass(kernel_.writes[number]); });
-    regions_.write(results, last);
+  // Rows of a dynamic length stay in registers while they fit.
+  int write_bodies(CodeWriter& code) {
+    const Expr length = s_.steps(true);
+    const int room = s_.sharers() * s_.unroll;
+    if (!s_.resident || proves_le(length, room)) return write_body(code, s_, parameters_, divisors_);
+    code.open("if (", c_index(length, [](const Atom& symbol) { return concat("s", symbol.id); }), " <= ", room, ")");
+    int shared_bytes = write_body(code, s_, parameters_, divisors_);
+    code.line("return;");
+    code.close();
+    CudaSchedule looped = s_;
+    looped.resident = false;
+    looped.unroll = (s_.unroll + 1) / 2;  // so that it needs no more registers
+    shared_bytes += write_body(code, looped, parameters_, divisors_);
+    return shared_bytes;
   }
 
   const CudaSchedule& s_;
-  const Kernel& kernel_;
   const Specialisation& parameters_;
-  Dependence dependence_;
-  CodeWriter code_;
-  RegionWriter regions_;
-  std::map<int, int> exp_sum_of_;  // by the Max that it rides along with
+  bool is_part_;
+  Divisors divisors_;
 };
 
 }  // namespace
 }  // namespace cuda
 
 Emitted emit_cuda(const Kernel& kernel, const Specialisation& parameters, const std::string& name, const Target& target,
-                  int /*candidate*/) {
-  const CudaSchedule schedule = schedule_for_cuda(kernel, parameters, target);
-  Emitted emitted;
-  emitted.source = cuda::KernelWriter(schedule, parameters).write(name);
-  emitted.schedule = to_string(schedule);
-  emitted.block_threads = schedule.block_threads();
-  emitted.work = schedule.blocks();
-  return emitted;
+                  int candidate) {
+  if (const char* x = std::getenv("FLYBACK_X")) candidate = std::atoi(x);  // TEMPORARY
+  return cuda::FrameWriter(schedule_for_cuda(kernel, parameters, target, candidate), parameters, false).write(name);
+}
+
+Emitted emit_cuda_part(const Kernel& kernel, const Specialisation& parameters, const std::string& name,
+                       const Target& target) {
+  return cuda::FrameWriter(schedule_as_part(kernel, parameters, target, kComboThreads), parameters, true).write(name);
 }
 
 }  // namespace flyback

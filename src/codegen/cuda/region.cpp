@@ -1,6 +1,7 @@
 #include "codegen/cuda/region.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "support/error.h"
 
@@ -40,12 +41,14 @@ std::vector<int> roots_of(const Kernel& kernel, const Work& work) {
 
 std::string type_name(DType dtype) { return dtype == DType::Bool ? "bool" : concat("fb::", dtype); }
 
-RegionWriter::RegionWriter(CodeWriter& code, const CudaSchedule& schedule, const Specialisation& parameters)
+RegionWriter::RegionWriter(CodeWriter& code, const CudaSchedule& schedule, const Specialisation& parameters,
+                           Divisors& divisors)
     : code_(code),
       schedule_(schedule),
       kernel_(schedule.kernel),
       parameters_(parameters),
-      lanes_(kernel_, schedule.vector_axis, schedule.lanes),
+      divisors_(divisors),
+      lanes_(kernel_, schedule.vector_axis, schedule.lanes, schedule.shift),
       transposed_lanes_(kernel_, schedule.transposed_axis, schedule.transposed_axis < 0 ? 1 : schedule.unroll),
       values_(kernel_.body.size()) {
   for (int id = 0; id < std::ssize(kernel_.body); ++id) {
@@ -92,12 +95,37 @@ std::string RegionWriter::leaf(const Atom& atom) const {
 }
 
 std::string RegionWriter::index(const Expr& index) const {
-  return c_index(index, [&](const Atom& atom) { return leaf(atom); });
+  return c_index(index, [&](const Atom& atom) { return leaf(atom); }, std::ref(divisors_));
+}
+
+std::string RegionWriter::condition(const std::vector<Expr>& guard) const {
+  return c_guard(guard, [&](const Atom& atom) { return leaf(atom); }, std::ref(divisors_));
 }
 
 std::string RegionWriter::wanted(const std::vector<Expr>& guard) const {
-  const std::string in_range = region_.counts_lanes ? concat(point_.l, " < ", region_.wanted) : region_.wanted;
-  return both(in_range, guard.empty() ? "" : c_guard(guard, [&](const Atom& atom) { return leaf(atom); }));
+  if (!region_.masks_lanes) return both(region_.wanted, condition(guard));
+  // What is the same in all lanes is wanted if any of them is.
+  return both(point_.l == "0" ? region_.wanted + " != 0" : concat("fb::has(", region_.wanted, ", l)"),
+              condition(guard));
+}
+
+// The lanes of the current vector that are in range and pass `guard`, each of whose tests is one for all or a bound.
+std::string RegionWriter::lane_mask(const std::vector<Expr>& guard, const std::string& also) const {
+  std::vector<std::string> masks;
+  if (region_.masks_lanes) masks.push_back(region_.wanted);
+  std::vector<Expr> uniform;
+  for (const Expr& test : guard) {
+    if (lanes_.is_uniform(std::vector{test})) {
+      uniform.push_back(test);
+    } else if (lanes_.use(test) == LaneUse::Contiguous) {
+      masks.push_back(concat("fb::lanes_from<V>(", index(-test), ")"));
+    } else {
+      masks.push_back(concat("fb::lanes_before<V>(", index(test + 1), ")"));
+    }
+  }
+  const std::string mask = masks.empty() ? "fb::kAllLanes<V>" : join(masks, " & ");
+  const std::string holds = both(both(region_.masks_lanes ? "" : region_.wanted, also), condition(uniform));
+  return holds.empty() ? mask : concat(holds, " ? ", mask, " : 0");
 }
 
 std::string RegionWriter::loops(bool over_lanes) const {
@@ -109,19 +137,25 @@ std::string RegionWriter::shape(bool with_lanes) const {
 }
 
 int RegionWriter::piece(int buffer, const Expr& index, const std::vector<Expr>& guard, bool transposed) const {
-  if (!transposed)
-    return region_.has_lanes ? vector_piece(lanes_, schedule_.lanes, parameters_[buffer], index, guard) : 0;
+  if (!transposed) return region_.has_lanes ? vector_piece(lanes_, parameters_[buffer], index, guard) : 0;
   if (schedule_.transposed_axis < 0 || !guard.empty()) return 0;
-  return vector_piece(transposed_lanes_, schedule_.unroll, parameters_[buffer], index);
+  return vector_piece(transposed_lanes_, parameters_[buffer], index);
 }
 
 std::string RegionWriter::vector_access(const char* verb, const std::string& arguments, const std::vector<Expr>& guard,
                                         const std::string& also) const {
-  const std::string holds =
-      both(also, guard.empty() ? "" : c_guard(guard, [&](const Atom& atom) { return leaf(atom); }));
-  if (!region_.counts_lanes) return concat("fb::", verb, arguments, ", ", or_true(both(region_.wanted, holds)), ");");
-  return concat("fb::", verb, "_first", arguments, ", ",
-                holds.empty() ? region_.wanted : concat(holds, " ? ", region_.wanted, " : 0"), ");");
+  if (region_.masks_lanes || !lanes_.is_uniform(guard)) {
+    return concat("fb::", verb, "_some", arguments, ", ", lane_mask(guard, also), ");");
+  }
+  return concat("fb::", verb, arguments, ", ", or_true(both(region_.wanted, both(also, condition(guard)))), ");");
+}
+
+void RegionWriter::realign_loads() {
+  for (const int id : std::exchange(unaligned_, {})) {
+    const char* u = region_.has_vectors ? "[u]" : "";
+    code_.line("fb::Pack<", type_name(kernel_.body[id].storage), ", V> v", id, shape(false), ";");
+    code_.line(loops(false), "v", id, u, " = around", id, u, ".lanes();");
+  }
 }
 
 void RegionWriter::load(int id) {
@@ -130,7 +164,15 @@ void RegionWriter::load(int id) {
   const std::string name = concat("v", id);
   Value result{name, region_.has_vectors, true};
   const std::string slot = name + (region_.has_vectors ? "[u]" : "");
-  if (const int along = piece(instr.buffer, instr.index, instr.guard, false)) {
+  if (region_.has_lanes && schedule_.form != CudaSchedule::Form::Tiles &&
+      loads_unaligned(lanes_, parameters_[instr.buffer], instr.index, instr.guard)) {
+    point_ = {};
+    const std::string left = index(lanes_.extent() - kernel_.axis(schedule_.vector_axis));
+    code_.line("fb::Unaligned<", type, "> around", id, shape(false), ";");
+    code_.line(loops(false), "around", id, region_.has_vectors ? "[u]" : "", ".load(b", instr.buffer, " + (",
+               index(instr.index), "), ", lane_mask({}), ", ", left, ");");
+    unaligned_.push_back(id);
+  } else if (const int along = piece(instr.buffer, instr.index, instr.guard, false)) {
     point_ = {};
     code_.line("fb::Pack<", type, ", V> ", name, shape(false), ";");
     code_.line(loops(false), slot, " = ",
@@ -147,10 +189,10 @@ void RegionWriter::load(int id) {
     result.is_raw = instr.storage != instr.type;
     point_ = {"u", result.by_lane ? "l" : "0"};
     const std::string element = concat("b", instr.buffer, "[", index(instr.index), "]");
-    const std::string condition = wanted(instr.guard);
+    const std::string holds = wanted(instr.guard);
     code_.line(type, " ", name, shape(result.by_lane), ";");
     code_.line(loops(result.by_lane), slot, result.by_lane ? "[l]" : "", " = ",
-               condition.empty() ? element : concat(condition, " ? ", element, " : ", type, "{}"), ";");
+               holds.empty() ? element : concat(holds, " ? ", element, " : ", type, "{}"), ";");
   }
   values_[id] = std::move(result);
 }
@@ -189,8 +231,8 @@ void RegionWriter::store_lane(int number) {
     return code_.line("w", number, "[l] = ", value(write.value), ";");
   if (piece(write.buffer, write.index, {}, true) > 0)
     return code_.line("w", number, "[", point_.l, "][u] = ", value(write.value), ";");
-  const std::string condition = both(region_.may_write, wanted());
-  const std::string when = condition.empty() ? "" : concat("if (", condition, ") ");
+  const std::string holds = both(region_.may_write, wanted());
+  const std::string when = holds.empty() ? "" : concat("if (", holds, ") ");
   if (write.accumulates) {
     code_.line(when, "fb::", op_of(write.reduction), "_atomically(b", write.buffer, " + (", index(write.index), "), ",
                value(write.value), ");");
@@ -323,6 +365,7 @@ void RegionWriter::write(const Region& region, const Work& work) {
         group.push_back(id);
       }
     }
+    realign_loads();
     const bool finishes = current == last_stage && (work.per_lane || !work.writes.empty());
     if (finishes || !group.empty()) compute(group, kept, finishes ? &work : nullptr);
   }

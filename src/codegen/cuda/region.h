@@ -6,7 +6,9 @@
 #include <vector>
 
 #include "codegen/c_text.h"
+#include "codegen/cuda/divisors.h"
 #include "schedule/cuda_schedule.h"
+#include "schedule/vector_access.h"
 
 namespace flyback::cuda {
 
@@ -15,8 +17,8 @@ std::string type_name(DType dtype);
 struct Region {
   bool has_vectors = false;  // otherwise its values are those of the thread's results, and there is no `u`
   bool has_lanes = false;
-  std::string wanted;  // whether a vector is in range, or how many of its lanes are; empty if all always are
-  bool counts_lanes = false;
+  std::string wanted;  // whether a vector is in range, or the mask of its lanes that are; empty if all always are
+  bool masks_lanes = false;
   std::string may_write;  // empty if each thread does
 };
 
@@ -29,7 +31,7 @@ struct Work {
 
 class RegionWriter {
  public:
-  RegionWriter(CodeWriter& code, const CudaSchedule& schedule, const Specialisation& parameters);
+  RegionWriter(CodeWriter& code, const CudaSchedule& schedule, const Specialisation& parameters, Divisors& divisors);
 
   // Says that `work` will be written later in this scope, so that what it shares with earlier work is kept.
   void expect(const Work& work);
@@ -68,8 +70,11 @@ class RegionWriter {
   [[nodiscard]] std::string application(const Instr& instr) const;
   [[nodiscard]] std::string vector_access(const char* verb, const std::string& arguments,
                                           const std::vector<Expr>& guard, const std::string& also = {}) const;
+  [[nodiscard]] std::string condition(const std::vector<Expr>& guard) const;
+  [[nodiscard]] std::string lane_mask(const std::vector<Expr>& guard, const std::string& also = {}) const;
   [[nodiscard]] int piece(int buffer, const Expr& index, const std::vector<Expr>& guard, bool transposed) const;
   void load(int id);
+  void realign_loads();
   void compute(const std::vector<int>& group, const std::vector<bool>& kept, const Work* last);
   void store_lane(int number);
   void store_vector(int number);
@@ -78,10 +83,12 @@ class RegionWriter {
   const CudaSchedule& schedule_;
   const Kernel& kernel_;
   const Specialisation& parameters_;
+  Divisors& divisors_;
   Lanes lanes_;
   Lanes transposed_lanes_;
   std::vector<Value> values_;
   std::vector<std::vector<int>> expected_;
+  std::vector<int> unaligned_;  // loads that are in flight, and not yet shifted into their lanes
   Region region_;
   Point point_;
 };

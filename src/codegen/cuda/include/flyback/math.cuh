@@ -117,6 +117,10 @@ FB_INLINE auto index_max(A a, B b) -> decltype(a + b) {
   return a < b ? b : a;
 }
 
+// n / d for an n under 2^31, where `inverse` is 2^62 / d + 1.
+FB_INLINE u32 divide(u32 n, u64 inverse) { return (u64{n} * u32(inverse >> 32) + __umulhi(n, u32(inverse))) >> 30; }
+FB_INLINE u32 remainder(u32 n, u32 d, u64 inverse) { return n - divide(n, inverse) * d; }
+
 // Trips a device assertion on an index that is wanted and out of range.
 template <bool kWraps>
 FB_INLINE i64 check_index(i64 index, i64 extent, bool wanted) {

@@ -46,6 +46,22 @@ struct Pack {
   }
 };
 
+// A set of lanes has a bit for each.
+template <int kCount>
+constexpr u32 kAllLanes = (1U << kCount) - 1;
+
+FB_INLINE bool has(u32 lanes, int lane) { return (lanes >> lane & 1) != 0; }
+
+template <int kCount, class Index>
+FB_INLINE u32 lanes_before(Index end) {
+  return (1U << int(index_min(index_max(end, 0), kCount))) - 1;
+}
+
+template <int kCount, class Index>
+FB_INLINE u32 lanes_from(Index first) {
+  return kAllLanes<kCount> ^ lanes_before<kCount>(first);
+}
+
 // `from` is aligned to kPiece elements. Lanes that are not wanted are 0.
 template <int kCount, int kPiece, class T>
 FB_INLINE Pack<T, kCount> load(const T* from, bool wanted) {
@@ -61,15 +77,49 @@ FB_INLINE Pack<T, kCount> load(const T* from, bool wanted) {
 }
 
 template <int kCount, int kPiece, class T>
-FB_INLINE Pack<T, kCount> load_first(const T* from, int lanes) {
-  Pack<T, kCount> pack = load<kCount, kPiece>(from, lanes == kCount);
-  if (lanes > 0 && lanes < kCount) {
-    FB_EACH(l, kCount - 1) {
-      if (l < lanes) pack.set(l, from[l]);
+FB_INLINE Pack<T, kCount> load_some(const T* from, u32 lanes) {
+  Pack<T, kCount> pack = load<kCount, kPiece>(from, lanes == kAllLanes<kCount>);
+  if (lanes != 0 && lanes != kAllLanes<kCount>) {
+    FB_EACH(l, kCount) {
+      if (has(lanes, l)) pack.set(l, from[l]);
     }
   }
   return pack;
 }
+
+// 16 bytes from any address, by way of the two aligned vectors that they lie in. It takes two steps, so that other
+// loads can start between them.
+template <class T>
+struct Unaligned {
+  static constexpr int kCount = 16 / sizeof(T);
+  Pack<T, kCount> low;
+  Pack<T, kCount> high;
+  u32 offset;  // in bytes
+
+  // Nothing is read beyond the `left` elements that start at `from`.
+  FB_METHOD void load(const T* from, u32 lanes, i64 left) {
+    const bool is_inside = lanes == kAllLanes<kCount> && left >= 2 * kCount;
+    offset = is_inside ? reinterpret_cast<u64>(from) % 16 : 0;
+    const T* start = reinterpret_cast<const T*>(reinterpret_cast<const char*>(from) - offset);
+    low = fb::load<kCount, kCount>(start, is_inside);
+    high = fb::load<kCount, kCount>(start + kCount, is_inside);
+    if (lanes != 0 && !is_inside) {
+      FB_EACH(l, kCount) {
+        if (has(lanes, l)) low.set(l, from[l]);
+      }
+    }
+  }
+
+  [[nodiscard]] FB_METHOD Pack<T, kCount> lanes() const {
+    u32 words[8];
+    FB_EACH(w, 8) words[w] = w < 4 ? low.word[w % 4] : high.word[w % 4];
+    FB_EACH(w, 6) words[w] = (offset & 8) != 0 ? words[w + 2] : words[w];
+    if constexpr (sizeof(T) < 8) FB_EACH(w, 5) words[w] = (offset & 4) != 0 ? words[w + 1] : words[w];
+    Pack<T, kCount> pack;
+    FB_EACH(w, 4) pack.word[w] = sizeof(T) < 4 ? __funnelshift_r(words[w], words[w + 1], 8 * offset) : words[w];
+    return pack;
+  }
+};
 
 template <int kPiece, class T, int kCount>
 FB_INLINE void store(T* to, const Wide<T> (&values)[kCount], bool wanted) {
@@ -89,18 +139,43 @@ FB_INLINE void store(T* to, const Wide<T> (&values)[kCount], bool wanted) {
 }
 
 template <int kPiece, class T, int kCount>
-FB_INLINE void store_first(T* to, const Wide<T> (&values)[kCount], int lanes) {
-  store<kPiece>(to, values, lanes == kCount);
-  if (lanes == kCount) return;
-  FB_EACH(l, kCount - 1) {
-    if (l < lanes) to[l] = narrow<T>(values[l]);
+FB_INLINE void store_some(T* to, const Wide<T> (&values)[kCount], u32 lanes) {
+  store<kPiece>(to, values, lanes == kAllLanes<kCount>);
+  if (lanes == 0 || lanes == kAllLanes<kCount>) return;
+  FB_EACH(l, kCount) {
+    if (has(lanes, l)) to[l] = narrow<T>(values[l]);
   }
 }
 
-// How many of a vector's lanes lie before the end, `left` elements from its first.
-template <int kCount, class Index>
-FB_INLINE int lanes_before(Index left) {
-  return left < kCount ? int(left) : kCount;
+// A block of kThreads copies the first `count` of a tile's kElements to or from shared memory. Both ends are aligned.
+template <int kThreads, int kElements, class T, class CopyVector>
+FB_INLINE void copy_tile(T* to, const T* from, int count, CopyVector copy_vector) {
+  constexpr int kCount = 16 / sizeof(T);
+  FB_EACH(step, (kElements / kCount + kThreads - 1) / kThreads) {
+    const int at = (step * kThreads + threadIdx.x) * kCount;
+    if (at + kCount <= count) copy_vector(to + at, from + at);
+  }
+  if (const int at = count / kCount * kCount + threadIdx.x; at < count) to[at] = from[at];
+}
+
+template <int kThreads, int kElements, class T>
+FB_INLINE void stage_in(T* tile, const T* from, int count) {
+  copy_tile<kThreads, kElements>(tile, from, count, [](T* shared, const T* global) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(u32(__cvta_generic_to_shared(shared))), "l"(global)
+                 : "memory");
+  });
+}
+
+FB_INLINE void wait_for_stages() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  __syncthreads();
+}
+
+template <int kThreads, int kElements, class T>
+FB_INLINE void stage_out(T* to, const T* tile, int count) {
+  copy_tile<kThreads, kElements>(to, tile, count, [](T* global, const T* shared) {
+    *reinterpret_cast<Words<4>*>(global) = *reinterpret_cast<const Words<4>*>(shared);
+  });
 }
 
 template <class T>

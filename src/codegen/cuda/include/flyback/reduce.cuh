@@ -161,6 +161,23 @@ FB_INLINE A reduce_row(A (&lanes)[kLanes], void* shared) {
   return total;
 }
 
+// Each block of a cluster calls this as it starts: no block may write to another's memory until that one is running.
+FB_INLINE void join_cluster() { asm volatile("barrier.cluster.arrive.relaxed;"); }
+
+// Merges the totals of a cluster's blocks. Each sends its own to all, into `shared`, which serves this call alone.
+template <int kBlocks, bool kIsFirst, class A>
+FB_INLINE A reduce_cluster(A mine, void* shared) {
+  A* totals = static_cast<A*>(shared);
+  if constexpr (kIsFirst) asm volatile("barrier.cluster.wait;");
+  if (threadIdx.x < kBlocks) {
+    A* theirs;
+    asm("mapa.u64 %0, %1, %2;" : "=l"(theirs) : "l"(totals + blockIdx.x % kBlocks), "r"(threadIdx.x));
+    *theirs = mine;
+  }
+  asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
+  return merge_in_warp<1, kBlocks>(totals[threadIdx.x % kBlocks]);
+}
+
 // A block is kDown rows of kAcross threads, both powers of two. Each lane of each column is reduced, in place.
 template <int kAcross, int kDown, class A, int kLanes>
 FB_INLINE void reduce_columns(A (&lanes)[kLanes], void* shared) {
