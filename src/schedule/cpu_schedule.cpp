@@ -7,6 +7,7 @@
 #include <set>
 
 #include "ir/dependence.h"
+#include "ir/kernel_builder.h"
 #include "schedule/access_pattern.h"
 #include "support/text.h"
 
@@ -39,6 +40,37 @@ constexpr std::int64_t kMostKeptBytes = 2 << 20;
 constexpr std::int64_t kFewestPrefetchedPoints = 1 << 18;
 constexpr Interval kPrefetchedRow{256, 1 << 18};
 constexpr std::int64_t kColumnLookahead = 2;  // in rows
+
+// Rows that are run a lane each: those under two vectors long by default, and up to this in a candidate.
+constexpr std::int64_t kLongestShortRow = 64;
+constexpr std::int64_t kFewestShortRows = 64;
+// Pointwise work must cost this much to repay two transposes.
+constexpr int kTurnedCost = 16;
+constexpr std::int64_t kFewestShortCasePoints = 1 << 18;
+
+// How a candidate departs from the cost model.
+struct Departure {
+  bool flips_short_rows = false;
+  bool prefetches = true;
+  int kept_cost = kKeptCost;
+  std::int64_t tile_percent = 100;
+  int unroll = 1;
+  int widest_vector_bytes = 64;
+};
+constexpr std::array kDepartures{
+    Departure{},
+    Departure{.flips_short_rows = true},
+    Departure{.prefetches = false},
+    Departure{.kept_cost = std::numeric_limits<int>::max(), .tile_percent = 50},
+    Departure{.kept_cost = 3, .tile_percent = 200, .unroll = 2},
+    Departure{.tile_percent = 25, .unroll = 4, .widest_vector_bytes = 32},
+};
+
+int vector_bytes(CpuIsa isa, const Departure& departure) {
+  return std::min(isa == CpuIsa::Avx512 ? 64 : isa == CpuIsa::Avx2 ? 32 : 16, departure.widest_vector_bytes);
+}
+
+std::int64_t longest_short_row(int vector_bytes) { return vector_bytes / 2 - 1; }
 
 constexpr Interval kInt32{std::numeric_limits<std::int32_t>::min(), std::numeric_limits<std::int32_t>::max()};
 
@@ -91,28 +123,29 @@ bool tells_apart(const Kernel& kernel, const Expr& index, int axis) {
 
 class Scheduler {
  public:
-  Scheduler(const Kernel& kernel, const Specialisation& parameters, CpuIsa isa)
+  Scheduler(const Kernel& kernel, const Specialisation& parameters, CpuIsa isa, const Departure& departure)
       : kernel_(kernel),
+        departure_(departure),
         dependence_(kernel),
         small_reach_(std::ranges::any_of(parameters, [](const Parameter& parameter) {
           return parameter.kind == Parameter::Kind::Reach && parameter.assumed.fits_32_bits;
         })) {
-    schedule_.vector_bytes = isa == CpuIsa::Avx512 ? 64 : isa == CpuIsa::Avx2 ? 32 : 16;
+    schedule_.vector_bytes = vector_bytes(isa, departure);
   }
 
   CpuSchedule run() && {
-    const AccessPattern pattern = access_pattern(kernel_);
-    schedule_.vector_axis = pattern.vector_axis;
     narrow_integers();
-    choose_lanes();
     assign_passes();
     find_serial_axes();
-    choose_loops(pattern);
-    if (schedule_.loops == CpuLoops::Rows) keep_costly_values();
+    const AccessPattern pattern = access_pattern(kernel_);
+    if (!lay_lanes_across_rows(pattern)) lay_lanes(pattern);
+    choose_loops();
+    if (schedule_.loops == CpuLoops::Rows || schedule_.loops == CpuLoops::ShortRows) keep_costly_values();
     for (CpuPass& pass : schedule_.passes) pass.cost = pass_cost(pass);
     divide_work();
-    if (schedule_.loops == CpuLoops::Rows) prefetch_next_row();
-    if (schedule_.loops == CpuLoops::ColumnTiles) prefetch_down_columns();
+    if (schedule_.loops == CpuLoops::Pointwise) schedule_.unroll = departure_.unroll;
+    if (schedule_.loops == CpuLoops::Rows && departure_.prefetches) prefetch_next_row();
+    if (schedule_.loops == CpuLoops::ColumnTiles && departure_.prefetches) prefetch_down_columns();
     return std::move(schedule_);
   }
 
@@ -158,11 +191,12 @@ class Scheduler {
     for (int i = 0; i < size(); ++i) {
       const Instr& instr = kernel_.body[i];
       if (instr.kind == InstrKind::Reduce && !is_small(instr.index)) return true;
-      if (lanes_->is_uniform(i)) continue;
+      if (lanes_->is_uniform(i) || is_tiled(instr)) continue;
       if (instr.kind == InstrKind::Index ? !is_small(instr.index) : is_wide(instr.index)) return true;
       if (std::ranges::any_of(instr.guard, is_wide_test)) return true;
     }
-    return std::ranges::any_of(kernel_.writes, [&](const Write& write) { return is_wide(write.index); });
+    return std::ranges::any_of(kernel_.writes,
+                               [&](const Write& write) { return !is_tiled(write) && is_wide(write.index); });
   }
 
   [[nodiscard]] bool needs_wide_values() const {
@@ -184,9 +218,9 @@ class Scheduler {
   void choose_lanes() {
     const int axis = schedule_.vector_axis;
     const bool scans = kernel_.has_scan();
-    if (axis >= 0 && !scans && extent(axis).range().high > 1) schedule_.lanes = schedule_.vector_bytes / 4;
+    schedule_.lanes = axis >= 0 && !scans && extent(axis).range().high > 1 ? schedule_.vector_bytes / 4 : 1;
     lanes_.emplace(kernel_, axis, schedule_.lanes);
-    if (schedule_.lanes == 1 || needs_wide_indices()) schedule_.index_type = DType::Int64;
+    schedule_.index_type = schedule_.lanes == 1 || needs_wide_indices() ? DType::Int64 : DType::Int32;
     if (schedule_.lanes > 1 && (schedule_.index_type == DType::Int64 || needs_wide_values())) {
       schedule_.lanes /= 2;
       lanes_.emplace(kernel_, axis, schedule_.lanes);
@@ -232,38 +266,79 @@ class Scheduler {
     return place;
   }
 
-  // Gives a tile to each plain access that is contiguous along `axis` rather than along the lanes.
-  bool stage_transposed_accesses(int axis) {
-    const auto is_transposed = [&](const Expr& index) {
-      return !has_loaded(index) && stride_along(index, axis) == Expr(1) && stride_along(index, schedule_.vector_axis) &&
-             lanes_->use(index) == LaneUse::Scattered;
+  [[nodiscard]] std::int64_t scaled(std::int64_t tile_side) const { return tile_side * departure_.tile_percent / 100; }
+
+  void lay_lanes(const AccessPattern& pattern) {
+    schedule_.vector_axis = pattern.vector_axis;
+    schedule_.transposed_axis = serial_ == 0 ? pattern.transposed_axis : -1;
+    choose_lanes();
+  }
+
+  // Along a short row many lanes would idle, and each reduction would end by combining them.
+  bool lay_lanes_across_rows(const AccessPattern& pattern) {
+    const int along = pattern.vector_axis;
+    const int across = along - 1;
+    if (across < 0 || along + 1 != std::ssize(kernel_.axes) || kernel_.axes[across].reduced) return false;
+    if (serial_ != 0 || pattern.transposed_axis >= 0 || kernel_.has_scan()) return false;
+    if (extent(along).range().high > kLongestShortRow || extent(across).hint() < kFewestShortRows) return false;
+    int work = 0;
+    for (const Instr& instr : kernel_.body) work += instr.kind == InstrKind::Apply ? info(instr.op).cost : 0;
+    const bool pays = kernel_.axes[along].reduced
+                          ? extent(along).hint() <= longest_short_row(schedule_.vector_bytes)
+                          : extent(along).hint() <= schedule_.vector_bytes / 8 && work >= kTurnedCost;
+    if (pays == departure_.flips_short_rows) return false;
+
+    lay_lanes({across, along});
+    const auto suits = [&](const auto& access) {
+      return is_tiled(access) || lanes_->use(access.index) != LaneUse::Scattered;
     };
-    schedule_.tile_pitch = std::min(kTileWidth, extent(schedule_.vector_axis).range().high) + kTilePadding;
-    const std::int64_t elements = kTileRows * schedule_.tile_pitch;
+    return std::ranges::all_of(kernel_.writes, suits) && std::ranges::all_of(kernel_.body, [&](const Instr& instr) {
+             return instr.kind != InstrKind::Load || suits(instr);
+           });
+  }
+
+  // A plain access gets a tile if it is contiguous along the transposed axis rather than along the lanes.
+  [[nodiscard]] bool is_transposed(const Expr& index) const {
+    return schedule_.transposed_axis >= 0 && !has_loaded(index) &&
+           stride_along(index, schedule_.transposed_axis) == Expr(1) && stride_along(index, schedule_.vector_axis) &&
+           lanes_->use(index) == LaneUse::Scattered;
+  }
+  [[nodiscard]] bool is_tiled(const Instr& instr) const {
+    return instr.kind == InstrKind::Load && instr.guard.empty() && is_transposed(instr.index);
+  }
+  [[nodiscard]] bool is_tiled(const Write& write) const { return !write.accumulates && is_transposed(write.index); }
+
+  // False if no access needs one.
+  bool take_tiles(std::int64_t rows, std::int64_t width) {
+    schedule_.tile_pitch = std::min(width, extent(schedule_.vector_axis).range().high) + kTilePadding;
+    const std::int64_t elements = rows * schedule_.tile_pitch;
     for (int i = 0; i < size(); ++i) {
       const Instr& instr = kernel_.body[i];
-      if (instr.kind != InstrKind::Load || !instr.guard.empty() || !is_transposed(instr.index)) continue;
-      schedule_.value_scratch[i] = take_scratch(elements * bytes_of(instr.storage));
+      if (is_tiled(instr)) schedule_.load_tiles[i] = take_scratch(elements * bytes_of(instr.storage));
     }
     for (int i = 0; i < std::ssize(kernel_.writes); ++i) {
       const Write& write = kernel_.writes[i];
-      if (write.accumulates || !is_transposed(write.index)) continue;
-      schedule_.write_scratch[i] = take_scratch(elements * bytes_of(write.storage));
+      if (is_tiled(write)) schedule_.write_tiles[i] = take_scratch(elements * bytes_of(write.storage));
     }
     return schedule_.scratch_bytes != 0;
   }
 
-  void choose_loops(const AccessPattern& pattern) {
+  void choose_loops() {
     const int axis = schedule_.vector_axis;
+    const int transposed = schedule_.transposed_axis;
     if (axis >= 0 && kernel_.axes[axis].reduced) {
       schedule_.loops = CpuLoops::Rows;
+    } else if (transposed >= 0 && kernel_.axes[transposed].reduced) {
+      take_tiles(extent(transposed).range().high, scaled(kPiece));
+      schedule_.loops = CpuLoops::ShortRows;
     } else if (!schedule_.passes.empty()) {
       const bool is_large = kernel_.points(true).hint() > kMostRowsInRegisters && extent(axis).hint() > schedule_.lanes;
       const bool by_tiles = is_large && serial_ == 0 && schedule_.lanes > 1;
       schedule_.loops = by_tiles ? CpuLoops::ColumnTiles : CpuLoops::Columns;
-    } else if (pattern.transposed_axis >= 0 && serial_ == 0 && stage_transposed_accesses(pattern.transposed_axis)) {
+    } else if (transposed >= 0 && take_tiles(scaled(kTileRows), scaled(kTileWidth))) {
       schedule_.loops = CpuLoops::Transposed;
-      schedule_.transposed_axis = pattern.transposed_axis;
+    } else {
+      schedule_.transposed_axis = -1;
     }
   }
 
@@ -271,6 +346,7 @@ class Scheduler {
     const Instr& instr = kernel_.body[i];
     if (instr.kind == InstrKind::Constant) return 0;
     if (instr.kind == InstrKind::Apply) return info(instr.op).cost;
+    if (schedule_.loops == CpuLoops::ShortRows && is_tiled(instr)) return 1;
     return instr.kind == InstrKind::Load && lanes_->use(instr.index) == LaneUse::Scattered ? kScatteredCost : 1;
   }
 
@@ -288,7 +364,7 @@ class Scheduler {
   [[nodiscard]] int cost_of(const std::vector<int>& needs, const std::vector<int>& own = {}) const {
     int total = 0;
     walk(needs, [&](int i) {
-      const bool is_loaded = schedule_.value_scratch.contains(i) && std::ranges::find(own, i) == own.end();
+      const bool is_loaded = schedule_.kept_values.contains(i) && std::ranges::find(own, i) == own.end();
       total += is_loaded ? 1 : cost(i);
       return !is_loaded;
     });
@@ -301,7 +377,7 @@ class Scheduler {
   }
 
   void keep_costly_values() {
-    Expr elements = 1;
+    Expr elements = schedule_.loops == CpuLoops::ShortRows ? schedule_.lanes : 1;
     for (int axis = static_cast<int>(kernel_.axes.size()) - 1; axis >= 0 && kernel_.axes[axis].reduced; --axis) {
       schedule_.kept_index += kernel_.axis(axis) * elements;
       // Rows are padded, so that a tail is kept as a whole vector.
@@ -311,12 +387,13 @@ class Scheduler {
     std::vector<int> first_pass(kernel_.body.size(), -1);
     for (int number = 0; number < std::ssize(schedule_.passes); ++number) {
       walk(needs_of(kernel_, schedule_.passes[number]), [&](int i) {
-        if (schedule_.value_scratch.contains(i)) return false;
+        if (schedule_.kept_values.contains(i)) return false;
         if (first_pass[i] < 0) first_pass[i] = number;
         if (first_pass[i] == number || schedule_.held[i] == DType::Bool || lanes_->is_uniform(i)) return true;
         const Expr bytes = elements * bytes_of(schedule_.held[i]);
-        if (schedule_.scratch_bytes.hint() + bytes.hint() > kMostKeptBytes || cost_of({i}) < kKeptCost) return true;
-        schedule_.value_scratch[i] = take_scratch(bytes);
+        if (schedule_.scratch_bytes.hint() + bytes.hint() > kMostKeptBytes || cost_of({i}) < departure_.kept_cost)
+          return true;
+        schedule_.kept_values[i] = take_scratch(bytes);
         schedule_.passes[first_pass[i]].kept.push_back(i);
         return false;
       });
@@ -399,15 +476,21 @@ class Scheduler {
   bool cut_vector_axis() {
     const int axis = schedule_.vector_axis;
     if (schedule_.loops == CpuLoops::Transposed) {
-      schedule_.item_axes.push_back({schedule_.transposed_axis, kTileRows});
-      schedule_.item_axes.push_back({axis, kTileWidth});
+      schedule_.item_axes.push_back({schedule_.transposed_axis, scaled(kTileRows)});
+      schedule_.item_axes.push_back({axis, scaled(kTileWidth)});
+      schedule_.longest_run = 1;
+      return true;
+    }
+    if (schedule_.loops == CpuLoops::ShortRows) {
+      schedule_.item_axes.push_back({axis, scaled(kPiece)});
       schedule_.longest_run = 1;
       return true;
     }
     if (schedule_.loops == CpuLoops::ColumnTiles) {
       std::int64_t reduces = 0;
       for (const CpuPass& pass : schedule_.passes) reduces = std::max(reduces, std::ssize(pass.reduces));
-      schedule_.longest_run = std::max<std::int64_t>(kTileColumns / kPiece / std::max<std::int64_t>(reduces, 1), 1);
+      schedule_.longest_run =
+          std::max<std::int64_t>(scaled(kTileColumns) / kPiece / std::max<std::int64_t>(reduces, 1), 1);
     }
     const std::int64_t longest_uncut = schedule_.loops == CpuLoops::Pointwise ? kLongestUncutRow : kPiece;
     if (extent(axis).range().high <= longest_uncut) return false;
@@ -416,6 +499,7 @@ class Scheduler {
   }
 
   const Kernel& kernel_;
+  Departure departure_;
   Dependence dependence_;
   bool small_reach_;
   std::optional<Lanes> lanes_;
@@ -429,8 +513,30 @@ void add_needs(const Kernel& kernel, const std::vector<int>& writes, std::vector
 
 }  // namespace
 
-CpuSchedule cpu_schedule(const Kernel& kernel, const Specialisation& parameters, CpuIsa isa) {
-  return Scheduler(kernel, parameters, isa).run();
+CpuSchedule cpu_schedule(const Kernel& kernel, const Specialisation& parameters, CpuIsa isa, int candidate) {
+  return Scheduler(kernel, parameters, isa, kDepartures.at(candidate)).run();
+}
+
+std::optional<ShortCase> short_case(const Kernel& kernel, CpuIsa isa, int candidate) {
+  const int axis = access_pattern(kernel).vector_axis;
+  if (axis < 0 || (kernel.points(false) * kernel.points(true)).hint() < kFewestShortCasePoints) return std::nullopt;
+  const Expr& length = kernel.axes[axis].extent;
+  const Atom* symbol = length.as_atom();
+  if (symbol == nullptr || symbol->kind != AtomKind::Symbol) return std::nullopt;
+  const std::array bounds{longest_short_row(vector_bytes(isa, kDepartures.at(candidate))), kLongestShortRow,
+                          kLongestUncutRow};
+  const auto longest = std::ranges::lower_bound(bounds, symbol->hint);
+  if (longest == bounds.end() || symbol->range.high <= *longest || symbol->range.low >= *longest) return std::nullopt;
+
+  const auto bounded = [&](const Atom& atom) -> std::optional<Expr> {
+    if (atom.kind != AtomKind::Symbol || atom.id != symbol->id) return std::nullopt;
+    return Expr::symbol(atom.id, {atom.range.low, *longest}, atom.hint);
+  };
+  std::vector<Axis> axes = kernel.axes;
+  for (Axis& each : axes) each.extent = each.extent.substitute(bounded);
+  KernelBuilder builder(kernel.device, std::move(axes));
+  builder.append(kernel, bounded);
+  return ShortCase{length, *longest, std::move(builder).finish()};
 }
 
 DType working_type(const Kernel& kernel, const CpuSchedule& schedule, int instr) {
@@ -464,12 +570,13 @@ std::vector<int> final_needs_of(const Kernel& kernel, const CpuSchedule& schedul
 }
 
 std::string to_string(const CpuSchedule& schedule) {
-  constexpr std::array kNames{"pointwise", "transposed", "rows", "columns", "column tiles"};
+  constexpr std::array kNames{"pointwise", "transposed", "rows", "columns", "column tiles", "short rows"};
   std::string text = kNames[static_cast<std::size_t>(schedule.loops)];
   if (schedule.passes.size() > 1) text += concat(", ", schedule.passes.size(), " passes");
-  if (schedule.loops == CpuLoops::Rows && !schedule.value_scratch.empty()) {
-    text += concat(", ", schedule.value_scratch.size(), " kept");
+  if (!schedule.kept_values.empty()) {
+    text += concat(", ", schedule.kept_values.size(), " kept");
   }
+  if (schedule.unroll > 1) text += concat(", unrolled by ", schedule.unroll);
   if (!schedule.serial_axes.empty()) text += ", in order";
   return schedule.lanes == 1 ? text + ", scalar" : concat(text, ", ", schedule.lanes, " lanes");
 }

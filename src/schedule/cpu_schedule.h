@@ -19,6 +19,7 @@ enum class CpuLoops : std::uint8_t {
   Rows,         // lanes lie along a reduced axis
   Columns,      // lanes lie along another axis, and each vector makes its passes in registers
   ColumnTiles,  // the same, but each pass sweeps a run of vectors, so that memory is read in long stretches
+  ShortRows,    // rows are transposed into tiles and run as Columns, so that each lane has a row to itself
 };
 
 // A place that a later step will access, and that the processor's own prefetcher would not fetch in time.
@@ -48,7 +49,8 @@ struct CpuSchedule {
   int vector_bytes = 16;
   int lanes = 1;
   int vector_axis = -1;
-  int transposed_axis = -1;
+  int transposed_axis = -1;  // along which a tiled access is contiguous in memory
+  int unroll = 1;            // of a pointwise loop
 
   // By instruction: its type, or i32 for an i64 that always fits, since one 64-bit vector halves the lanes.
   std::vector<DType> held;
@@ -62,18 +64,29 @@ struct CpuSchedule {
   std::vector<int> final_checks;  // those that belong to no pass
   std::vector<int> final_writes;
 
-  // Places in scratch, in bytes. By instruction: kept values, and the tiles of transposed loads. By write: their tiles.
-  std::map<int, Expr> value_scratch;
-  std::map<int, Expr> write_scratch;
-  std::int64_t tile_pitch = 0;  // in elements
-  Expr kept_index;              // of a point's kept values
+  // Places in scratch, in bytes.
+  std::map<int, Expr> kept_values;  // by instruction
+  std::map<int, Expr> load_tiles;   // by instruction
+  std::map<int, Expr> write_tiles;  // by write
+  std::int64_t tile_pitch = 0;      // in elements
+  Expr kept_index;                  // of a point's kept values
 
   Expr work = 1;
   Expr grain = 1;
   Expr scratch_bytes;
 };
 
-CpuSchedule cpu_schedule(const Kernel& kernel, const Specialisation& parameters, CpuIsa isa);
+// Candidate 0 is the cost model's choice, and each other one departs from it in some way.
+CpuSchedule cpu_schedule(const Kernel& kernel, const Specialisation& parameters, CpuIsa isa, int candidate = 0);
+
+// Short rows want loops that would not serve long ones. So a large kernel whose rows have a dynamic length that is
+// expected to be short gets a second body, which runs where `length` is at most `longest`.
+struct ShortCase {
+  Expr length;  // a symbol
+  std::int64_t longest = 0;
+  Kernel kernel;  // in which the symbol has that bound
+};
+std::optional<ShortCase> short_case(const Kernel& kernel, CpuIsa isa, int candidate = 0);
 
 // The type in which an Apply works: that in which it holds its result, or for a comparison its wider operand.
 DType working_type(const Kernel& kernel, const CpuSchedule& schedule, int instr);

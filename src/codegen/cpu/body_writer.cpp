@@ -156,6 +156,19 @@ std::string BodyWriter::lane_mask(const std::vector<Expr>& guard) const {
   return join(masks, " & ");
 }
 
+// That all lanes pass the tests which differ by lane; empty if there are none, or if scalars cannot tell.
+std::string BodyWriter::whole_vector_condition(const std::vector<Expr>& guard) const {
+  if (in_tail()) return "";
+  std::vector<std::string> conditions;
+  for (const Expr& test : guard) {
+    if (lanes_.is_uniform(std::vector{test})) continue;
+    const auto step = lane_step(kernel_, lanes_, schedule_.vector_axis, test);
+    if (!step) return "";
+    conditions.push_back(concat("fb::none_negative<N>(", index(test), ", ", *step, ")"));
+  }
+  return join(conditions, " && ");
+}
+
 std::string BodyWriter::address(int buffer, const Expr& index) const {
   if (index == 0) return concat("p", buffer);
   return index.as_atom() != nullptr ? concat("p", buffer, " + ", this->index(index))
@@ -165,8 +178,8 @@ std::string BodyWriter::address(int buffer, const Expr& index) const {
 std::string BodyWriter::tile_address(const std::string& tile) const {
   const int row = schedule_.transposed_axis;
   const int column = schedule_.vector_axis;
-  return concat(tile, " + ((i", row, " - first", row, ") * ", schedule_.tile_pitch, " + i", column, " - first", column,
-                ")");
+  const std::string in_tile = kernel_.axes[row].reduced ? concat("i", row) : concat("(i", row, " - first", row, ")");
+  return concat(tile, " + (", in_tile, " * ", schedule_.tile_pitch, " + i", column, " - first", column, ")");
 }
 
 const char* BodyWriter::operation_name(Reduction reduction) {
@@ -206,7 +219,7 @@ std::string BodyWriter::convert(int instr) const {
 
 std::string BodyWriter::load(int instr) const {
   const Instr& access = kernel_.body[instr];
-  const bool is_staged = schedule_.loops == CpuLoops::Transposed && schedule_.value_scratch.contains(instr);
+  const bool is_staged = schedule_.load_tiles.contains(instr);
   const std::string mask = lane_mask(access.guard);
   std::string text;
   if (!is_vector(instr)) {
@@ -214,6 +227,9 @@ std::string BodyWriter::load(int instr) const {
   } else if (is_staged || lanes_.use(access.index) == LaneUse::Contiguous) {
     const std::string from = is_staged ? tile_address(concat("tile", instr)) : address(access.buffer, access.index);
     text = concat("fb::load<N>(", from, mask.empty() ? "" : ", ", mask, ")");
+    if (const std::string whole = whole_vector_condition(access.guard); !whole.empty()) {
+      text = concat("(", whole, " ? fb::load<N>(", from, ") : ", text, ")");
+    }
   } else {
     text = concat("fb::gather(", scattered_places(access.buffer, access.index), ", ",
                   mask.empty() ? splat("true") : mask, ")");
@@ -270,6 +286,7 @@ void BodyWriter::emit(int instr) {
     case InstrKind::Scan:
       code_.line("a", instr, ".add(", value(step.operands[0], accumulated_type(instr), false), ");");
       return define(instr, cast(concat("a", instr, ".total()"), accumulated_type(instr), type));
+    case InstrKind::Random:
     case InstrKind::Reduce: break;
   }
   FLYBACK_ASSERT(false, "v", instr, " is needed before its pass has run");
@@ -279,7 +296,7 @@ void BodyWriter::write(int number) {
   const Write& access = kernel_.writes[number];
   const std::string verb = access.accumulates ? concat("accumulate<", operation_name(access.reduction), ">") : "store";
   const std::string stored = value(access.value, compute_type(access.storage), in_vector_loop());
-  const bool is_staged = schedule_.write_scratch.contains(number);
+  const bool is_staged = schedule_.write_tiles.contains(number);
   if (!in_vector_loop() || is_staged || lanes_.use(access.index) == LaneUse::Contiguous) {
     const std::string to = is_staged ? tile_address(concat("out_tile", number)) : address(access.buffer, access.index);
     code_.line("fb::", verb, "(", to, ", ", stored, in_tail() ? ", count);" : ");");

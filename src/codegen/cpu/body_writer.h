@@ -80,6 +80,7 @@ class BodyWriter {
   [[nodiscard]] std::string scattered_places(int buffer, const Expr& index) const;
   [[nodiscard]] std::string uniform_condition(const std::vector<Expr>& guard) const;
   [[nodiscard]] std::string lane_mask(const std::vector<Expr>& guard) const;
+  [[nodiscard]] std::string whole_vector_condition(const std::vector<Expr>& guard) const;
   [[nodiscard]] std::string tile_address(const std::string& tile) const;
 
   const Kernel& kernel_;

@@ -2,7 +2,9 @@
 #include <algorithm>
 #include <array>
 #include <functional>
+#include <optional>
 #include <set>
+#include <span>
 
 #include "codegen/cpu/body_writer.h"
 #include "codegen/emit.h"
@@ -30,15 +32,40 @@ bool needs_rounding_header(Op op) {
   return (op >= Op::Floor && op <= Op::Rint) || op == Op::Sqrt || op == Op::Rsqrt || op == Op::Rem || op == Op::Fma;
 }
 
+constexpr const char* kEntry = "extern \"C\" __attribute__((visibility(\"default\"))) int ";
+constexpr const char* kParameters = "(void* const* arguments, i64 begin, i64 end, void* scratch)";
+
+std::string preamble(const Kernel& kernel, const std::string& description, int vector_bytes, bool has_tiles) {
+  const auto uses = [&](bool (*wanted)(Op)) {
+    return std::ranges::any_of(kernel.body,
+                               [&](const Instr& instr) { return instr.kind == InstrKind::Apply && wanted(instr.op); });
+  };
+  CodeWriter code;
+  code.line("// ", description);
+  code.line("#define FB_VECTOR_BYTES ", vector_bytes);
+  const bool adds_logs = std::ranges::count(kernel.body, Reduction::LogSumExp, &Instr::reduction) > 0;
+  const bool folds = std::ranges::count(kernel.body, InstrKind::Reduce, &Instr::kind) > 0 || kernel.has_scan();
+  if (uses(needs_math_header) || adds_logs) code.line("#include \"flyback/math.h\"");
+  code.line("#include \"flyback/memory.h\"");
+  if (folds || std::ranges::any_of(kernel.writes, &Write::accumulates)) code.line("#include \"flyback/reduce.h\"");
+  if (uses(needs_rounding_header)) code.line("#include \"flyback/rounding.h\"");
+  if (has_tiles) code.line("#include \"flyback/transpose.h\"");
+  code.line();
+  code.line("using namespace fb::types;");
+  return code.text();
+}
+
 class Emitter {
  public:
   Emitter(const Kernel& kernel, const CpuSchedule& schedule)
       : kernel_(kernel), schedule_(schedule), body_(kernel, schedule, code_) {}
 
-  std::string run(const Specialisation& parameters, const std::string& name) && {
-    write_preamble();
-    body_.open("extern \"C\" __attribute__((visibility(\"default\"))) int ", name,
-               "(void* const* arguments, i64 begin, i64 end, void* scratch)");
+  std::string run(const Specialisation& parameters, const std::string& declaration) && {
+    code_.line("constexpr int N = ", schedule_.lanes, ";");
+    code_.line("template <class T>");
+    code_.line("using V = fb::Vec<T, N>;");
+    code_.line();
+    body_.open(declaration, kParameters);
     unpack(parameters);
     code_.line("if (begin >= end) return fb::kOk;");
     name_scratch();
@@ -76,28 +103,6 @@ class Emitter {
     return needs;
   }
 
-  void write_preamble() {
-    const auto uses = [&](bool (*wanted)(Op)) {
-      return std::ranges::any_of(
-          kernel_.body, [&](const Instr& instr) { return instr.kind == InstrKind::Apply && wanted(instr.op); });
-    };
-    code_.line("// ", schedule_);
-    code_.line("#define FB_VECTOR_BYTES ", schedule_.vector_bytes);
-    const bool adds_logs = std::ranges::count(kernel_.body, Reduction::LogSumExp, &Instr::reduction) > 0;
-    const bool accumulates = std::ranges::any_of(kernel_.writes, &Write::accumulates);
-    if (uses(needs_math_header) || adds_logs) code_.line("#include \"flyback/math.h\"");
-    code_.line("#include \"flyback/memory.h\"");
-    if (!schedule_.passes.empty() || accumulates) code_.line("#include \"flyback/reduce.h\"");
-    if (uses(needs_rounding_header)) code_.line("#include \"flyback/rounding.h\"");
-    if (schedule_.loops == CpuLoops::Transposed) code_.line("#include \"flyback/transpose.h\"");
-    code_.line();
-    code_.line("using namespace fb::types;");
-    code_.line("constexpr int N = ", schedule_.lanes, ";");
-    code_.line("template <class T>");
-    code_.line("using V = fb::Vec<T, N>;");
-    code_.line();
-  }
-
   void unpack(const Specialisation& parameters) {
     int passed = 0;
     for (std::size_t i = 0; i < parameters.size(); ++i) {
@@ -119,11 +124,11 @@ class Emitter {
       code_.line(type, "* const ", variable, " = reinterpret_cast<", type, "*>(static_cast<u8*>(scratch) + ",
                  text(place), ");");
     };
-    const bool keeps = schedule_.loops == CpuLoops::Rows;
-    for (const auto& [instr, place] : schedule_.value_scratch) {
-      name(concat(keeps ? "kept" : "tile", instr), keeps ? schedule_.held[instr] : kernel_.body[instr].storage, place);
+    for (const auto& [instr, place] : schedule_.kept_values) name(concat("kept", instr), schedule_.held[instr], place);
+    for (const auto& [instr, place] : schedule_.load_tiles) {
+      name(concat("tile", instr), kernel_.body[instr].storage, place);
     }
-    for (const auto& [write, place] : schedule_.write_scratch) {
+    for (const auto& [write, place] : schedule_.write_tiles) {
       name(concat("out_tile", write), kernel_.writes[write].storage, place);
     }
   }
@@ -212,6 +217,8 @@ class Emitter {
       fill();
       body_.close();
       if (loop.block != 0) {
+        // The last block needs no ending, and a short row has no other.
+        code_.line("if (block_end == ", whole, ") break;");
         loop.after_block();
         body_.close();
       }
@@ -232,8 +239,11 @@ class Emitter {
   void write_item() {
     if (schedule_.vector_axis < 0) return write_passes();
     switch (schedule_.loops) {
-      case CpuLoops::Pointwise: return for_vectors({}, [&] { finish(); });
-      case CpuLoops::Transposed: return write_transposed_tile();
+      case CpuLoops::Pointwise: return for_vectors({.unroll = schedule_.unroll}, [&] { finish(); });
+      case CpuLoops::Transposed:
+        return between_transposes(
+            [&] { for_axes({schedule_.transposed_axis}, early_needs(), [&] { for_vectors({}, [&] { finish(); }); }); });
+      case CpuLoops::ShortRows: return between_transposes([&] { for_vectors({}, [&] { write_passes(); }); });
       case CpuLoops::Rows: return write_passes();
       case CpuLoops::Columns: return for_vectors({}, [&] { write_passes(); });
       case CpuLoops::ColumnTiles: return write_column_tile();
@@ -246,24 +256,25 @@ class Emitter {
     for (const int write : schedule_.final_writes) body_.write(write);
   }
 
-  void write_transposed_tile() {
+  void between_transposes(const Fill& fill) {
     const int row = schedule_.transposed_axis;
     const int column = schedule_.vector_axis;
-    code_.line("const i64 rows = last", row, " - first", row, ", columns = last", column, " - first", column, ";");
+    code_.line("const i64 rows = ", last(row), " - ", first(row), ", columns = ", last(column), " - ", first(column),
+               ";");
     const auto in_memory = [&](int buffer, const Expr& index) {
       const std::string corner = c_index(index, [&](const Atom& atom) {
         if (atom.kind == AtomKind::Symbol) return concat("s", atom.id);
-        return concat(atom.id == row || atom.id == column ? "first" : "i", atom.id);
+        return atom.id == row || atom.id == column ? first(atom.id) : concat("i", atom.id);
       });
       return concat("p", buffer, " + (", corner, "), ", text(*stride_along(index, column)));
     };
-    for (const auto& [instr, place] : schedule_.value_scratch) {
+    for (const auto& [instr, place] : schedule_.load_tiles) {
       const Instr& load = kernel_.body[instr];
       code_.line("fb::transpose(tile", instr, ", ", schedule_.tile_pitch, ", ", in_memory(load.buffer, load.index),
                  ", columns, rows);");
     }
-    for_axes({row}, early_needs(), [&] { for_vectors({}, [&] { finish(); }); });
-    for (const auto& [number, place] : schedule_.write_scratch) {
+    fill();
+    for (const auto& [number, place] : schedule_.write_tiles) {
       const Write& write = kernel_.writes[number];
       code_.line("fb::transpose(", in_memory(write.buffer, write.index), ", out_tile", number, ", ",
                  schedule_.tile_pitch, ", rows, columns);");
@@ -287,6 +298,7 @@ class Emitter {
   [[nodiscard]] bool is_long_sum(const CpuPass& pass, int instr) const {
     const Instr& reduce = kernel_.body[instr];
     if (reduce.kind != InstrKind::Reduce || reduce.reduction != Reduction::Sum || !is_float(reduce.type)) return false;
+    if (schedule_.loops == CpuLoops::ShortRows) return false;
     Expr steps = schedule_.loops == CpuLoops::Rows ? ceil_div(extent(schedule_.vector_axis), schedule_.lanes) : 1;
     for (const int axis : outer_reduced_axes()) steps *= extent(axis);
     return steps.range().high > block_steps(pass);
@@ -311,8 +323,7 @@ class Emitter {
 
   // One point of a pass. Accumulator K is aK followed by `subscript`.
   void write_step(const CpuPass& pass, const std::string& subscript) {
-    const std::string kept_at =
-        schedule_.loops == CpuLoops::Rows ? concat(" + (", text(schedule_.kept_index), ")") : "";
+    const std::string kept_at = concat(" + (", text(schedule_.kept_index), ")");
     for (const Prefetch& place : pass.prefetches) {
       if (!body_.in_tail()) code_.line("__builtin_prefetch(", body_.address(place.buffer, place.index), ");");
     }
@@ -483,18 +494,62 @@ class Emitter {
   std::set<int> earlier_kept_;
 };
 
+Expr replace(const Expr& size, int symbol, const Expr& value) {
+  return size.substitute([&](const Atom& atom) { return atom.id == symbol ? std::optional(value) : std::nullopt; });
+}
+
+Emitted emit_both(const Kernel& kernel, const CpuSchedule& schedule, const ShortCase& special,
+                  const CpuSchedule& when_short, const Specialisation& parameters, const std::string& name) {
+  const int symbol = special.length.as_atom()->id;
+  const std::string description = concat(when_short, "; for rows over ", special.longest, ": ", schedule);
+  const auto body = [&](const char* scope, const Kernel& version, const CpuSchedule& loops) {
+    return concat("\nnamespace ", scope, " {\n", Emitter(version, loops).run(parameters, "static int run"), "}\n");
+  };
+  const auto before = std::span(parameters).first(symbol);
+  const auto argument = std::ranges::count_if(before, [](const Parameter& p) { return p.passed_bytes() != 0; });
+  CodeWriter entry;
+  entry.line();
+  entry.open(kEntry, name, kParameters);
+  entry.line("const i64 length = fb::read<i", 8 * parameters[symbol].passed_bytes(), ">(arguments[", argument, "]);");
+  entry.line("return (length <= ", special.longest,
+             " ? short_rows::run : long_rows::run)(arguments, begin, end, scratch);");
+  entry.close();
+
+  const Expr is_short = min(max(special.longest + 1 - special.length, 0), 1);
+  const auto either = [&](Expr CpuSchedule::* size) {
+    // By way of another id, since the bounded symbol equals the unbounded one, and so would be left in place.
+    const int other = static_cast<int>(parameters.size());
+    const Expr unbounded =
+        replace(replace(when_short.*size, symbol, Expr::symbol(other, {}, 1)), other, special.length);
+    return is_short * unbounded + (1 - is_short) * (schedule.*size);
+  };
+  const bool has_tiles = schedule.transposed_axis >= 0 || when_short.transposed_axis >= 0;
+  return {.source =
+              concat(preamble(kernel, description, schedule.vector_bytes, has_tiles),
+                     body("short_rows", special.kernel, when_short), body("long_rows", kernel, schedule), entry.text()),
+          .schedule = description,
+          .work = either(&CpuSchedule::work),
+          .grain = either(&CpuSchedule::grain),
+          .scratch_bytes = either(&CpuSchedule::scratch_bytes)};
+}
+
 }  // namespace
 
 Emitted emit_cpu(const Kernel& kernel, const Specialisation& parameters, const std::string& name, const Target& target,
-                 int /*candidate*/) {
+                 int candidate) {
   // An access takes its width from its pointer's type.
   const auto agrees = [&](const auto& access) {
     return access.buffer < 0 || parameters.at(access.buffer).dtype == access.storage;
   };
   FLYBACK_ASSERT(std::ranges::all_of(kernel.body, agrees) && std::ranges::all_of(kernel.writes, agrees), name,
                  " accesses a buffer as another type than its parameter's");
-  const CpuSchedule schedule = cpu_schedule(kernel, parameters, target.isa);
-  return {.source = Emitter(kernel, schedule).run(parameters, name),
+  const CpuSchedule schedule = cpu_schedule(kernel, parameters, target.isa, candidate);
+  if (const std::optional<ShortCase> special = short_case(kernel, target.isa, candidate)) {
+    const CpuSchedule when_short = cpu_schedule(special->kernel, parameters, target.isa, candidate);
+    return emit_both(kernel, schedule, *special, when_short, parameters, name);
+  }
+  return {.source = preamble(kernel, to_string(schedule), schedule.vector_bytes, schedule.transposed_axis >= 0) +
+                    Emitter(kernel, schedule).run(parameters, kEntry + name),
           .schedule = to_string(schedule),
           .work = schedule.work,
           .grain = schedule.grain,

@@ -134,6 +134,50 @@ TEST(CpuRows, KeepsSoftmaxExponentials) {
                         {"rows, 3 passes, 1 kept", from(1, {{1}, {7}, {64}, {333}, {1100}}), 3e-7});
 }
 
+TEST(CpuShortRows, GiveEachLaneARowAndHandOverToLongRows) {
+  expect_as_interpreted(R"(
+    s3 in [0, inf] hint 100000
+    s4 in [0, inf] hint 7
+    i0 < s3
+    i1 < s4 reduced
+    x: f32 = load b0[s4*i0 + i1]
+    gain: f32 = load bf16 b1[i1]
+    scaled: f32 = mul x, gain
+    top: f32 = reduce max scaled
+    shifted: f32 = sub scaled, top
+    e: f32 = exp shifted
+    total: f32 = reduce sum e
+    y: f32 = quotient e, total
+    write f32 b0[s4*i0 + i1] = y
+    write f32 b2[i0] = total)",
+                        {"short rows, 3 passes, 1 kept, 8 lanes; for rows over 15: rows",
+                         from(3, {{203, 7}, {64, 1}, {5, 3}, {71, 15}, {9, 16}, {3, 333}, {0, 7}, {70, 0}}), 1e-6});
+}
+
+TEST(CpuShortRows, FindPositionsUnderAnOuterAxis) {
+  expect_as_interpreted(R"(
+    i0 < 2
+    i1 < 77
+    i2 < 5 reduced
+    x: f32 = load f16 b0[500*i0 + 6*i1 + i2]
+    at: i64 = reduce argmax x at i2
+    write i64 b1[77*i0 + i1] = at)",
+                        {"short rows"});
+}
+
+TEST(CpuTransposed, TakesCostlyWorkOnVeryShortRows) {
+  expect_as_interpreted(R"(
+    i0 < 300
+    i1 < 3
+    x: f32 = load b0[3*i0 + i1]
+    bias: f32 = load b1[i1]
+    sum: f32 = add x, bias
+    bent: f32 = erf sum
+    y: f32 = tanh bent
+    write f32 b0[3*i0 + i1] = y)",
+                        {"transposed, 8 lanes", {{}}, 1e-6});
+}
+
 TEST(CpuRows, NormalisesOverSeveralAxes) {
   expect_as_interpreted(R"(
     i0 < 4

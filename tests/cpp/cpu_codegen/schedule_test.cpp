@@ -61,6 +61,20 @@ TEST(CpuSchedule, PrefetchesWhileItComputes) {
   EXPECT_TRUE(schedule_of(softmax(16)).passes.at(1).prefetches.empty());
 }
 
+TEST(CpuSchedule, OffersCandidatesThatDepartFromTheCostModel) {
+  const auto candidate = [](std::int64_t length, int number) {
+    const Kernel kernel = parse_kernel(softmax(length));
+    return cpu_schedule(kernel, parameters_of(kernel), CpuIsa::Avx512, number);
+  };
+  EXPECT_EQ(candidate(7, 0).loops, CpuLoops::ShortRows);
+  EXPECT_EQ(candidate(7, 1).loops, CpuLoops::Rows);
+  EXPECT_EQ(candidate(50, 0).loops, CpuLoops::Rows);
+  EXPECT_EQ(candidate(50, 1).loops, CpuLoops::ShortRows);
+  EXPECT_TRUE(candidate(4096, 2).passes.at(1).prefetches.empty());
+  EXPECT_TRUE(candidate(4096, 3).kept_values.empty());
+  EXPECT_EQ(candidate(4096, kCandidates - 1).lanes, 8);
+}
+
 TEST(CpuSchedule, SharesOutAScatterOnlyWhereItCannotCollide) {
   const auto scatter = [](const std::string& place) {
     return schedule_of(R"(

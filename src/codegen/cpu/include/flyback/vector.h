@@ -428,12 +428,18 @@ FB_INLINE V index_max(A a, B b) {
   return greater(filled<V>(a), filled<V>(b));
 }
 
-// The lanes where first + step * lane is not negative.
+template <int N>
+FB_INLINE bool none_negative(i64 first, int step) {
+  return __builtin_expect(first >= (step < 0 ? -i64{step} * (N - 1) : 0), true);
+}
+
+// The lanes where first + step * lane is not negative. Few vectors straddle the boundary, so the others go first.
 template <int N>
 FB_INLINE Vec<bool, N> not_negative(i64 first, int step) {
   using T = Element<Vec<bool, N>>;
-  constexpr i64 kFar = 1 << 30;  // beyond what the steps add up to
-  return not_negative(static_cast<T>(index_max(index_min(first, kFar), -kFar)) + step * count_from<T, N>(0));
+  if (none_negative<N>(first, step)) return splat<N>(true);
+  if (none_negative<N>(~first, -step)) return splat<N>(false);
+  return not_negative(static_cast<T>(first) + step * count_from<T, N>(0));
 }
 
 // False if an active lane is outside [0, extent). The other lanes become 0.
