@@ -7,6 +7,8 @@
 #include "codegen/headers.h"
 #include "codegen/user_launch.h"
 #include "passes/retarget.h"
+#include "schedule/combos.h"
+#include "schedule/data_bound.h"
 #include "schedule/elide_copies.h"
 #include "schedule/fusion.h"
 #include "schedule/memory.h"
@@ -72,9 +74,11 @@ Compiled run_passes(const AtenGraph& aten, const Facts& facts, const CompileOpti
   Compiled compiled;
   PassLog passes(compiled);
 
-  Lowered lowered = options.retarget_to_gpu ? lower(retarget(aten, Device::Cuda)) : lower(aten);
+  Lowered lowered = options.retarget_to_gpu ? lower(retarget(aten, Device::Cuda), facts, options.target)
+                                            : lower(aten, facts, options.target);
   report_fallbacks(aten, lowered.fallbacks, options.refuse_fallbacks);
   compiled.fallbacks = std::move(lowered.fallbacks);
+  compiled.plan.multiprocessors_symbol = lowered.multiprocessors_symbol;
   verify(lowered.graph);
   passes.done("lower", lowered.graph);
 
@@ -87,7 +91,10 @@ Compiled run_passes(const AtenGraph& aten, const Facts& facts, const CompileOpti
   split_reductions(program, options.target);
   passes.done("split reductions", program);
   fuse(program);
+  compiled.data_bound_nodes = data_bound_nodes(program);
   passes.done("fuse", program);
+  form_combos(program, aten.is_backward);
+  passes.done("form combos", program);
   const std::vector<MemorySteps> memory = plan_memory(program);
   passes.done("plan memory", program);
 

@@ -43,6 +43,7 @@ struct Compiled {
   std::vector<LibraryCallReport> library_calls;
   std::vector<Fallback> fallbacks;
   std::vector<std::pair<std::string, double>> timings;  // seconds for each pass; "build" is the toolchain's
+  std::vector<int> data_bound_nodes;                    // see schedule/data_bound.h
   int kernels_built = 0;
   int cache_hits = 0;
 };

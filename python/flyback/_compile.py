@@ -7,8 +7,9 @@ from typing import Any
 from torch.fx import GraphModule
 
 from flyback import _torch
+from flyback._bernoulli import bernoulli
 from flyback._core import CompiledGraph
-from flyback._importer import Imported, import_graph
+from flyback._importer import Call, Imported, import_graph
 from flyback._options import Options
 
 
@@ -37,9 +38,14 @@ def compile_imported(imported: Imported, options: Options, target: str | None) -
         imported.graph,
         imported.cuda_device,
         imported.constants,
-        callee_of=lambda node: calls[node].template(),
+        callee_of=lambda node: _quickest(calls[node]).template(),
         target=target,
         refuse_fallbacks=options.fallback == "error",
+        autotune=options.mode.startswith("max-autotune"),
     )
     _torch.mark_boxed(compiled)
     return compiled
+
+
+def _quickest(call: Call) -> Call:
+    return call._replace(function=bernoulli) if call.op == "aten.bernoulli.p" else call

@@ -15,7 +15,7 @@ _CHOICES = {
 @dataclass(frozen=True)
 class Options:
     fallback: str = "allow"
-    mode: str = "default"  # PyTorch's names are accepted; all of them give the same code
+    mode: str = "default"  # PyTorch's names; the two of max-autotune time each kernel's schedules
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

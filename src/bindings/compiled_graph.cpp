@@ -10,9 +10,15 @@
 #include <memory>
 #include <utility>
 
+#include "autotune.h"
 #include "bindings/runner.h"
+#include "bindings/torch_host.h"
+#include "bindings/torch_random.h"
 #include "compile.h"
+#include "ops/random.h"
 #include "runtime/cuda/devices.h"
+#include "runtime/replay/stretches.h"
+#include "runtime/timing.h"
 #include "triton/user_kernel.h"
 
 namespace flyback {
@@ -23,10 +29,23 @@ using namespace nb::literals;
 std::atomic<std::int64_t> kernels_built{0};
 std::atomic<std::int64_t> cache_hits{0};
 
+// Times kernels on PyTorch's threads or its current stream. It is called without the GIL.
+Stopwatch stopwatch_for(int cuda_device) {
+  return {[=](Device device) { return device_name(device, cuda_device); },
+          [=](const Plan& trial) {
+            const nb::gil_scoped_acquire acquired;
+            TorchHost host(TorchHost::ForKernel{cuda_device});
+            host.expect_long_work();
+            return time_launches(trial, host, cuda_device);
+          }};
+}
+
 std::shared_ptr<const Compiled> compile_without_gil(const AtenGraph& graph, const Facts& facts,
-                                                    const CompileOptions& options) {
+                                                    const CompileOptions& options,
+                                                    const std::optional<Stopwatch>& stopwatch) {
   const nb::gil_scoped_release released;
-  auto compiled = std::make_shared<const Compiled>(compile(graph, facts, options));
+  auto compiled = std::make_shared<const Compiled>(stopwatch ? compile_tuned(graph, facts, options, *stopwatch)
+                                                             : compile(graph, facts, options));
   kernels_built += compiled->kernels_built;
   cache_hits += compiled->cache_hits;
   return compiled;
@@ -42,7 +61,8 @@ class CompiledGraph {
  public:
   // Takes the contents of `source`. With no `target` the code is for this machine.
   CompiledGraph(AtenGraph& source, int cuda_device, const nb::list& constants, nb::object callee_of,
-                const std::optional<std::string>& target, bool refuse_fallbacks) {
+                const std::optional<std::string>& target, bool refuse_fallbacks, bool autotune, ReplayMode replay)
+      : replay_(replay) {
     CompileOptions options;
     options.refuse_fallbacks = refuse_fallbacks;
     options.target = parse_target(target.value_or("cpu"));
@@ -55,7 +75,9 @@ class CompiledGraph {
     }
 
     const bool can_run = !names_gpu && options.target.isa <= host_isa();
+    if (can_run && has_random_ops_on_gpu(source)) source.random_obstacle = random_obstacle(cuda_device);
     Recipe recipe{nullptr, options, can_run, cuda_device, constants, std::move(callee_of)};
+    if (can_run && autotune) recipe.stopwatch = stopwatch_for(cuda_device);
     if (can_run && std::ranges::any_of(source.nodes, needs_tuning)) {
       once_tuned_ = recipe;
       once_tuned_->graph = std::make_shared<const AtenGraph>(source);
@@ -111,6 +133,17 @@ class CompiledGraph {
     return rows;
   }
 
+  [[nodiscard]] std::vector<std::string> replays() const {
+    std::vector<std::string> lines = describe_stretches(first_->plan);
+    if (lines.empty()) return lines;
+    if (replay_ == ReplayMode::Off) return {"none: the mode turns it off"};
+    if (!environment_allows_replay()) return {"none: FLYBACK_REPLAY is 0"};
+    for (const Runner* runner : {runner_.get(), tuning_runner_.get()}) {
+      if (runner != nullptr && !runner->replay_failure().empty()) return {"none: " + runner->replay_failure()};
+    }
+    return lines;
+  }
+
  private:
   struct Recipe {
     std::shared_ptr<const AtenGraph> graph;
@@ -119,21 +152,23 @@ class CompiledGraph {
     int cuda_device = -1;
     nb::list constants;
     nb::object callee_of;
+    std::optional<Stopwatch> stopwatch = {};
   };
 
   void follow(const Recipe& recipe) {
     Facts facts = traced_facts(*recipe.graph);
-    first_ = compile_without_gil(*recipe.graph, facts, recipe.options);
+    first_ = compile_without_gil(*recipe.graph, facts, recipe.options, recipe.stopwatch);
     if (!recipe.can_run) return;
     auto runner = std::make_unique<Runner>(
         recipe.cuda_device, recipe.constants, recipe.callee_of,
-        [graph = recipe.graph, options = recipe.options](const Facts& wider) {
-          return plan_of(compile_without_gil(*graph, wider, options));
+        [graph = recipe.graph, options = recipe.options, stopwatch = recipe.stopwatch](const Facts& wider) {
+          return plan_of(compile_without_gil(*graph, wider, options, stopwatch));
         },
-        std::move(facts), plan_of(first_));
+        std::move(facts), plan_of(first_), replay_);
     tuning_runner_ = std::exchange(runner_, std::move(runner));
   }
 
+  ReplayMode replay_;
   std::shared_ptr<const Compiled> first_;  // for the inputs that the graph was traced with
   std::unique_ptr<Runner> runner_;
   std::optional<Recipe> once_tuned_;       // until the first call has tuned the users' kernels
@@ -147,8 +182,10 @@ BuildCounts build_counts() { return {kernels_built, cache_hits}; }
 
 void bind_compiled_graph(nb::module_& module) {
   nb::class_<CompiledGraph>(module, "CompiledGraph", nb::dynamic_attr(), nb::is_weak_referenceable())
-      .def(nb::init<AtenGraph&, int, const nb::list&, nb::object, const std::optional<std::string>&, bool>(), "graph"_a,
-           "cuda_device"_a, "constants"_a, "callee_of"_a, "target"_a.none(), "refuse_fallbacks"_a)
+      .def(nb::init<AtenGraph&, int, const nb::list&, nb::object, const std::optional<std::string>&, bool, bool,
+                    ReplayMode>(),
+           "graph"_a, "cuda_device"_a, "constants"_a, "callee_of"_a, "target"_a.none(), "refuse_fallbacks"_a,
+           "autotune"_a = false, "replay"_a = ReplayMode::On)
       .def("__call__", &CompiledGraph::call)
       .def("call_unboxed", &CompiledGraph::call_unboxed)
       .def_prop_ro("runnable", &CompiledGraph::runnable)
@@ -157,6 +194,7 @@ void bind_compiled_graph(nb::module_& module) {
       .def("kernels", &CompiledGraph::kernels)
       .def("launches", &CompiledGraph::launches)
       .def("library_calls", &CompiledGraph::library_calls)
+      .def("replays", &CompiledGraph::replays)
       .def("fallbacks", &CompiledGraph::fallbacks);
 }
 

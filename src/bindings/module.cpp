@@ -1,10 +1,16 @@
 // flyback._core: errors, warnings, and the functions that belong to no class.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <atomic>
+#include <cstdint>
+#include <optional>
+
+#include "bindings/bernoulli.h"
 #include "bindings/bundle_writer.h"
 #include "bindings/compiled_graph.h"
 #include "bindings/graph_builder.h"
@@ -73,14 +79,19 @@ void warn_in_python(const std::string& message) {
   if (PyErr_WarnEx(PyExc_RuntimeWarning, text_of(message).c_str(), 1) != 0) throw nb::python_error();
 }
 
+std::atomic<std::uint64_t> graph_cache_hits = 0;
+
 nb::dict stats() {
   const RunCounts run = run_counts();
   const BuildCounts built = build_counts();
   nb::dict counts;
   counts["kernel_launches"] = run.kernel_launches;
   counts["fallback_calls"] = run.fallback_calls;
+  counts["graph_replays"] = run.graph_replays;
+  counts["graph_captures"] = run.graph_captures;
   counts["kernels_built"] = built.kernels_built;
   counts["cache_hits"] = built.cache_hits;
+  counts["graph_cache_hits"] = graph_cache_hits.load();
   return counts;
 }
 
@@ -101,6 +112,15 @@ void bind_cache(nb::module_& module) {
     return std::tuple(usage.entries, usage.bytes, cache.limit_bytes());
   });
   module.def("clear_cache", [] { DiskCache().clear(); });
+  module.def("load_from_cache", [](const std::string& key) -> std::optional<nb::bytes> {
+    const std::optional<std::string> value = DiskCache().load(key);
+    if (!value) return std::nullopt;
+    return nb::bytes(value->data(), value->size());
+  });
+  module.def("store_in_cache", [](const std::string& key, const nb::bytes& value) {
+    DiskCache().store(key, {value.c_str(), value.size()});
+  });
+  module.def("count_graph_cache_hit", [] { ++graph_cache_hits; });
 }
 
 void bind_module(nb::module_& module) {
@@ -118,8 +138,10 @@ void bind_module(nb::module_& module) {
   bind_loaded_model(module);
   bind_loaded_kernel(module);
   bind_overrides(module);
+  bind_bernoulli(module);
   bind_cache(module);
   module.def("stats", stats);
+  module.def("log", [](const std::string& message) { log(LogLevel::Timings, message); });
   module.def("check_target", [](const std::string& name) { parse_target(name); });
   module.def("host_isa", [] { return to_string(host_isa()); });
   module.def("add_package_folders", add_package_folders);

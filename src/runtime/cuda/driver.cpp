@@ -34,6 +34,17 @@ CudaDriver open_system_driver() {
   library.require("cuLaunchKernelEx", driver.launch_with_attributes);
   library.require("cuFuncSetAttribute", driver.set_function_attribute);
   library.require("cuTensorMapEncodeTiled", driver.encode_tensor_map);
+  library.require("cuStreamCreate", driver.create_stream);
+  library.require("cuStreamBeginCapture_v2", driver.begin_capture);
+  library.require("cuStreamEndCapture", driver.end_capture);
+  if (!library.find("cuStreamGetCaptureInfo_v3", driver.get_capture_edges)) {
+    library.require("cuStreamGetCaptureInfo_v2", driver.get_capture_nodes);
+  }
+  library.require("cuGraphInstantiateWithFlags", driver.instantiate_graph);
+  library.require("cuGraphExecKernelNodeSetParams_v2", driver.set_kernel_node);
+  library.require("cuGraphLaunch", driver.launch_graph);
+  library.require("cuGraphExecDestroy", driver.destroy_executable);
+  library.require("cuGraphDestroy", driver.destroy_graph);
   library.require("cuMemAlloc_v2", driver.allocate);
   library.require("cuMemFree_v2", driver.free);
   library.require("cuMemHostAlloc", driver.allocate_pinned);
@@ -44,6 +55,11 @@ CudaDriver open_system_driver() {
   library.require("cuMemcpyDtoDAsync_v2", driver.copy_on_device);
   library.require("cuStreamSynchronize", driver.wait_for_stream);
   library.require("cuCtxSynchronize", driver.wait_for_context);
+  library.require("cuStreamIsCapturing", driver.get_capture_status);
+  library.require("cuEventCreate", driver.create_timing_event);
+  library.require("cuEventDestroy_v2", driver.destroy_timing_event);
+  library.require("cuEventRecord", driver.record_timing_event);
+  library.require("cuEventElapsedTime", driver.time_between_events);
   return driver;
 }
 

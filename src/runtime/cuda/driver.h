@@ -15,6 +15,9 @@ struct CudaDriver {
   using Context = struct OpaqueContext*;
   using Module = struct OpaqueModule*;
   using Function = struct OpaqueFunction*;
+  using Graph = struct OpaqueGraph*;
+  using GraphExec = struct OpaqueGraphExec*;
+  using Node = struct OpaqueNode*;
 
   static constexpr Result kSuccess = 0;
   static constexpr Result kOutOfMemory = 2;
@@ -61,7 +64,20 @@ struct CudaDriver {
   };
   static constexpr int kPromoteTo128Bytes = 2;
 
+  struct KernelNode {
+    Function function;
+    std::array<unsigned, 3> grid;
+    std::array<unsigned, 3> block;
+    unsigned shared_bytes;
+    void** arguments;
+    void** extra = nullptr;
+    void* kernel = nullptr;  // these two are read only if there is no function
+    Context context = nullptr;
+  };
+
   static constexpr int kCaptureModeRelaxed = 2;
+  static constexpr int kCaptureIsActive = 1;
+  static constexpr unsigned kNonBlockingStream = 1;
   static constexpr unsigned kPinnedAndMapped = 2;
 
   Result (*init)(unsigned flags) = nullptr;
@@ -88,6 +104,20 @@ struct CudaDriver {
                               const std::uint32_t* element_strides, int interleave, int swizzle, int promotion,
                               int fill) = nullptr;
 
+  Result (*create_stream)(void** stream, unsigned flags) = nullptr;
+  Result (*begin_capture)(void* stream, int mode) = nullptr;
+  Result (*end_capture)(void* stream, Graph* graph) = nullptr;
+  Result (*get_capture_nodes)(void* stream, int* status, std::uint64_t* id, Graph* graph, const Node** nodes,
+                              std::size_t* count) = nullptr;
+  // Null before CUDA 12.3. From then on the one above fails if an edge is not a plain one.
+  Result (*get_capture_edges)(void* stream, int* status, std::uint64_t* id, Graph* graph, const Node** nodes,
+                              const void** edges, std::size_t* count) = nullptr;
+  Result (*instantiate_graph)(GraphExec* executable, Graph graph, unsigned long long flags) = nullptr;
+  Result (*set_kernel_node)(GraphExec executable, Node node, const KernelNode* launch) = nullptr;
+  Result (*launch_graph)(GraphExec executable, void* stream) = nullptr;
+  Result (*destroy_executable)(GraphExec executable) = nullptr;
+  Result (*destroy_graph)(Graph graph) = nullptr;
+
   // A CUdeviceptr is a 64-bit integer, which is passed as a pointer is.
   using Copy = Result (*)(void* to, const void* from, std::size_t bytes, void* stream);
   Result (*allocate)(void** memory, std::size_t bytes) = nullptr;
@@ -100,6 +130,12 @@ struct CudaDriver {
   Copy copy_on_device = nullptr;
   Result (*wait_for_stream)(void* stream) = nullptr;
   Result (*wait_for_context)() = nullptr;
+
+  Result (*get_capture_status)(void* stream, int* status) = nullptr;
+  Result (*create_timing_event)(void** event, unsigned flags) = nullptr;
+  Result (*destroy_timing_event)(void* event) = nullptr;
+  Result (*record_timing_event)(void* event, void* stream) = nullptr;
+  Result (*time_between_events)(float* milliseconds, void* start, void* end) = nullptr;
 
   // Throws a ToolchainError of the form "cannot <action>: <cause>. <cure>".
   void check(Result result, std::string_view action) const {

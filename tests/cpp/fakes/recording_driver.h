@@ -75,6 +75,8 @@ class RecordingDriver {
   int pinned_blocks = 0;
   std::vector<void*> waits;  // for streams
   int context_waits = 0;
+  float clock_milliseconds = 0;  // what a timing event records; on_launch may advance it
+  int timing_events = 0;
 
   static inline thread_local int current_device = -1;  // of the thread's context
   static inline thread_local int capture_mode = 0;
@@ -87,6 +89,7 @@ class RecordingDriver {
     fill_kernels();
     fill_memory();
     fill_copies();
+    fill_timing();
     replace_cuda_driver(&table_);
     Gpu::forget_all();
   }
@@ -279,6 +282,26 @@ class RecordingDriver {
     table_.wait_for_context = [] {
       ++self->context_waits;
       return current_device < 0 ? kInvalidContext : CudaDriver::kSuccess;
+    };
+  }
+
+  void fill_timing() {
+    table_.get_capture_status = [](void*, int* status) { return give(status, self->is_capturing ? 1 : 0); };
+    table_.create_timing_event = [](void** event, unsigned) {
+      if (current_device < 0) return kInvalidContext;
+      ++self->timing_events;
+      return give<void*>(event, new float);
+    };
+    table_.destroy_timing_event = [](void* event) {
+      --self->timing_events;
+      delete static_cast<float*>(event);
+      return CudaDriver::kSuccess;
+    };
+    table_.record_timing_event = [](void* event, void*) {
+      return give(static_cast<float*>(event), self->clock_milliseconds);
+    };
+    table_.time_between_events = [](float* milliseconds, void* start, void* end) {
+      return give(milliseconds, *static_cast<float*>(end) - *static_cast<float*>(start));
     };
   }
 
