@@ -1,7 +1,9 @@
 """Translates an FX graph of ATen ops into an AtenGraph."""
 
+import ctypes
 import itertools
 import operator
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -49,14 +51,27 @@ class Imported:
     cuda_device: int
 
 
+def graph_settings() -> dict[str, Any]:
+    """PyTorch's settings that the compiler obeys, as attributes of an AtenGraph."""
+    return {
+        "allow_tf32": torch.backends.cuda.matmul.fp32_precision == "tf32",
+        "allow_tf32_convolution": _torch.convolutions_may_use_tf32(),
+        "may_call_cudnn": _may_call_cudnn(),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "default_dtype": DTYPES[torch.get_default_dtype()],
+    }
+
+
 def import_graph(gm: GraphModule, example_inputs: Sequence[Any]) -> Imported:
     return Importer().run(gm, example_inputs)
 
 
 class Importer:
-    def __init__(self, ranges: Mapping[Any, tuple[int | None, int | None]] | None = None) -> None:
+    def __init__(
+        self, ranges: Mapping[Any, tuple[int | None, int | None]] | None = None, graph: AtenGraph | None = None
+    ) -> None:
         """`ranges` replace those that sizes were traced with."""
-        self._graph = AtenGraph()
+        self._graph = graph or AtenGraph()
         self._sizes = Sizes(self._graph, ranges or {})
         self._values = Values(self._graph, self._sizes)
         self._calls: list[Call] = []
@@ -64,11 +79,11 @@ class Importer:
         self._imported: dict[Node, Any] = {}  # scalar arithmetic is absent until something uses it
 
     def run(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Imported:
-        self._graph.allow_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-        self._graph.allow_tf32_convolution = _torch.convolutions_may_use_tf32()
-        self._graph.deterministic = torch.are_deterministic_algorithms_enabled()
-        self._graph.default_dtype = DTYPES[torch.get_default_dtype()]
-        self._add_placeholders(gm.graph.find_nodes(op="placeholder"), example_inputs)
+        for name, value in graph_settings().items():
+            setattr(self._graph, name, value)
+        placeholders = gm.graph.find_nodes(op="placeholder")
+        self._graph.is_backward = any(node.name.startswith("tangents_") for node in placeholders)
+        self._add_placeholders(placeholders, example_inputs)
         for node in gm.graph.nodes:
             if node.op == "call_function":
                 self._visit_call(node)
@@ -201,6 +216,18 @@ class Importer:
     def _add_own_node(self, call: Call, results: list[ValueRef]) -> None:
         self._graph.add_node(call.op, ("",) * len(call.args), call.args, results, False)
         self._calls.append(call)
+
+
+def _may_call_cudnn() -> bool:
+    """Whether PyTorch has loaded cuDNN 9, and would run the first engine that it suggests for a convolution."""
+    cudnn = torch.backends.cudnn
+    if not cudnn.enabled or cudnn.benchmark or cudnn.deterministic or torch.are_deterministic_algorithms_enabled():
+        return False
+    try:
+        ctypes.CDLL("libcudnn.so.9", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return True
 
 
 def _check_equal(op: str, found: int, expected: int) -> None:

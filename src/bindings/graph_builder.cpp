@@ -112,6 +112,45 @@ void bind_enums(nb::module_& module) {
       .value("Other", Device::Other);
 }
 
+// For pickle: (constant, [(coefficient, [atom, ...]), ...]), where an atom is a tuple that starts with its kind.
+nb::tuple state_of(const Expr& size) {
+  FLYBACK_ASSERT(size.is_size(), "only a size can be pickled");
+  nb::list terms;
+  for (const Term& term : size.terms()) {
+    nb::list atoms;
+    for (const AtomPtr& atom : term.factors) {
+      const int kind = static_cast<int>(atom->kind);
+      atoms.append(atom->is_leaf() ? nb::make_tuple(kind, atom->id, atom->range.low, atom->range.high, atom->hint)
+                                   : nb::make_tuple(kind, Expr(atom->left), Expr(atom->right)));
+    }
+    terms.append(nb::make_tuple(term.coefficient, atoms));
+  }
+  return nb::make_tuple(size.constant(), terms);
+}
+
+Expr atom_from_state(nb::handle state) {
+  const auto integer = [&](int position) { return nb::cast<std::int64_t>(state[position]); };
+  const auto operand = [&](int position) { return expr_of(nb::object(state[position])); };
+  switch (static_cast<AtomKind>(integer(0))) {
+    case AtomKind::Symbol: return Expr::symbol(static_cast<int>(integer(1)), {integer(2), integer(3)}, integer(4));
+    case AtomKind::FloorDiv: return floor_div(operand(1), operand(2));
+    case AtomKind::Mod: return mod(operand(1), operand(2));
+    case AtomKind::Min: return min(operand(1), operand(2));
+    case AtomKind::Max: return max(operand(1), operand(2));
+    default: throw InputError("this is no pickled size");
+  }
+}
+
+Expr size_from_state(const nb::tuple& state) {
+  Expr sum = nb::cast<std::int64_t>(state[0]);
+  for (nb::handle term : nb::object(state[1])) {
+    Expr value = nb::cast<std::int64_t>(term[0]);
+    for (nb::handle atom : nb::object(term[1])) value *= atom_from_state(atom);
+    sum += value;
+  }
+  return sum;
+}
+
 void bind_expr(nb::module_& module) {
   nb::class_<Expr>(module, "Expr")
       .def(nb::init<std::int64_t>())
@@ -126,6 +165,8 @@ void bind_expr(nb::module_& module) {
       .def("ceil_div", [](const Expr& a, const Expr& b) { return ceil_div(a, b); })
       .def("min", [](const Expr& a, const Expr& b) { return min(a, b); })
       .def("max", [](const Expr& a, const Expr& b) { return max(a, b); })
+      .def("__getstate__", state_of)
+      .def("__setstate__", [](Expr& e, const nb::tuple& state) { new (&e) Expr(size_from_state(state)); })
       .def("__repr__", [](const Expr& e) { return to_string(e); });
 }
 
@@ -134,12 +175,17 @@ void bind_expr(nb::module_& module) {
 void bind_graph_builder(nb::module_& module) {
   bind_enums(module);
   bind_expr(module);
-  nb::class_<ValueRef>(module, "ValueRef").def_ro("value", &ValueRef::value);
+  nb::class_<ValueRef>(module, "ValueRef")
+      .def_ro("value", &ValueRef::value)
+      .def("__getstate__", [](ValueRef ref) { return nb::make_tuple(ref.value); })
+      .def("__setstate__", [](ValueRef& ref, const nb::tuple& state) { new (&ref) ValueRef{nb::cast<int>(state[0])}; });
   nb::class_<AtenGraph>(module, "AtenGraph")
       .def(nb::init<>())
       .def_ro("symbol_count", &AtenGraph::symbol_count)
       .def_rw("allow_tf32", &AtenGraph::allow_tf32)
       .def_rw("allow_tf32_convolution", &AtenGraph::allow_tf32_convolution)
+      .def_rw("may_call_cudnn", &AtenGraph::may_call_cudnn)
+      .def_rw("is_backward", &AtenGraph::is_backward)
       .def_rw("deterministic", &AtenGraph::deterministic)
       .def_rw("default_dtype", &AtenGraph::default_dtype)
       .def("add_symbol", add_symbol, "low"_a.none(), "high"_a.none(), "hint"_a)

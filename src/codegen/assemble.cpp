@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cctype>
+#include <span>
 #include <unordered_map>
 
+#include "codegen/combo_launches.h"
 #include "codegen/cuda/emit_attention.h"
 #include "codegen/emit.h"
 #include "codegen/user_launch.h"
@@ -15,9 +17,8 @@ namespace {
 
 // "fused_add_relu" for aten.add.Tensor and aten.relu.default. Only ops that flyback lowers reach a kernel, and only
 // their letters and digits reach its name.
-std::string kernel_name(const AtenGraph& aten, const std::vector<int>& origins) {
+std::string kernel_name(const AtenGraph& aten, const std::vector<int>& origins, std::string name = "fused") {
   constexpr std::size_t kLongestName = 64;
-  std::string name = "fused";
   std::vector<std::string> seen;
   for (const int origin : origins) {
     // All that a user's kernel adds to a generated one is the copy of a tensor that it writes.
@@ -35,14 +36,6 @@ std::string kernel_name(const AtenGraph& aten, const std::vector<int>& origins) 
   return name;
 }
 
-std::string identity_of(std::string key, const Specialisation& parameters) {
-  for (const Parameter& p : parameters) {
-    key += concat(static_cast<int>(p.kind), p.dtype, int{p.written}, int{p.assumed.multiple_of_16},
-                  int{p.assumed.equal_to_1}, int{p.assumed.fits_32_bits});
-  }
-  return key;
-}
-
 void report_bad_indices(Specialised& specialised) {
   const Kernel& kernel = specialised.kernel;
   if (kernel.device != Device::Cuda || std::ranges::count(kernel.body, InstrKind::CheckIndex, &Instr::kind) == 0)
@@ -56,6 +49,12 @@ std::optional<FusedAttention> fused_attention_in(const Task& task, const AtenGra
   return call != nullptr ? as_fused_attention(*call, aten) : std::nullopt;
 }
 
+std::size_t tasks_in_launch(const Program& program, std::size_t first) {
+  std::size_t end = first + 1;
+  while (end < program.tasks.size() && program.tasks[end].shares_launch) ++end;
+  return end - first;
+}
+
 class Assembler {
  public:
   Assembler(const Program& program, const AtenGraph& aten, const Facts& facts, const CompileOptions& options,
@@ -65,11 +64,11 @@ class Assembler {
         target_(options.target),
         candidates_(options.candidates),
         specialise_(program, facts),
+        split_combo_(options.target),
         compiled_(compiled) {}
 
   void add_launch(Task& task) {
-    Specialised specialised = specialise_(std::move(*task.kernel()));
-    if (aten_.standalone) report_bad_indices(specialised);
+    const Specialised specialised = specialise(task);
     const auto [known, is_new] = numbers_.emplace(identity_of(to_string(specialised.kernel), specialised.parameters),
                                                   static_cast<int>(emitted_.size()));
     if (is_new) add_kernel(specialised, kernel_name(aten_, task.origins));
@@ -86,9 +85,40 @@ class Assembler {
     compiled_.launches.push_back({number, std::move(task.origins), emitted.schedule, std::move(task.refusals)});
   }
 
+  void add_combo(std::span<Task> tasks) {
+    std::vector<Specialised> parts;
+    for (Task& task : tasks) parts.push_back(specialise(task));
+    for (const ComboLaunch& launch : split_combo_(parts)) {
+      KernelReport report;
+      for (const int part : launch.parts) {
+        report.nodes.insert(report.nodes.end(), tasks[part].origins.begin(), tasks[part].origins.end());
+        for (const std::string& refusal : tasks[part].refusals) {
+          if (std::ranges::count(report.refusals, refusal) == 0) report.refusals.push_back(refusal);
+        }
+      }
+      sort_distinct(report.nodes);
+      const std::string name = kernel_name(aten_, report.nodes, "combo");
+      EmittedCombo combo = parts[0].kernel.device == Device::Cuda ? emit_cuda_combo(launch.functions, name, target_)
+                                                                  : emit_cpu_combo(launch.functions, name);
+      report.schedule = concat(launch.parts.size(), " parts ", combo.dealing, ": ", launch.schedules);
+      const auto [known, is_new] =
+          numbers_.emplace(identity_of(combo.source, combo.code.parameters), static_cast<int>(emitted_.size()));
+      if (is_new) {
+        if (logging(LogLevel::Decisions)) log(LogLevel::Decisions, concat(name, ": ", report.schedule));
+        if (logging(LogLevel::Source)) log(LogLevel::Source, combo.source);
+        emitted_.emplace_back();
+        compiled_.plan.kernels.push_back(std::move(combo.code));
+        compiled_.sources.push_back(std::move(combo.source));
+      }
+      report.kernel = combo.launch.kernel = known->second;
+      compiled_.plan.steps.emplace_back(std::move(combo.launch));
+      compiled_.launches.push_back(std::move(report));
+    }
+  }
+
   void add_attention(const FusedAttention& attention, Task& task) {
     EmittedAttention emitted =
-        emit_attention(attention, program_.buffers, [&](int b) { return specialise_.is_aligned(b); });
+        emit_attention(attention, program_.buffers, [&](int b) { return specialise_.is_aligned(b); }, target_);
     const auto [known, is_new] = numbers_.emplace(emitted.source, static_cast<int>(emitted_.size()));
     if (is_new) {
       if (logging(LogLevel::Source)) log(LogLevel::Source, emitted.source);
@@ -125,6 +155,12 @@ class Assembler {
   }
 
  private:
+  [[nodiscard]] Specialised specialise(Task& task) const {
+    Specialised specialised = specialise_(std::move(*task.kernel()));
+    if (aten_.standalone) report_bad_indices(specialised);
+    return specialised;
+  }
+
   void add_kernel(const Specialised& specialised, const std::string& name) {
     const Kernel& kernel = specialised.kernel;
     verify(kernel);
@@ -145,6 +181,7 @@ class Assembler {
   const Target& target_;
   const std::vector<int>& candidates_;
   Specialiser specialise_;
+  ComboSplitter split_combo_;
   Compiled& compiled_;
   std::unordered_map<std::string, int> numbers_;
   std::vector<Emitted> emitted_;
@@ -173,8 +210,12 @@ void assemble(Program program, const std::vector<MemorySteps>& memory, const Ate
     } else if (call != nullptr && call->op == kUserLaunch) {
       assembler.add_user_launch(*call, task);
     } else if (call != nullptr) {
-      if (call->is_library) compiled.library_calls.push_back({task.origins[0], "PyTorch"});
+      const bool is_cudnn = std::holds_alternative<Convolution>(call->routine) && !aten.standalone;
+      if (call->is_library) compiled.library_calls.push_back({task.origins[0], is_cudnn ? "cuDNN" : "PyTorch"});
       plan.steps.emplace_back(std::move(*call));
+    } else if (const std::size_t count = tasks_in_launch(program, t); count > 1) {
+      assembler.add_combo(std::span(program.tasks).subspan(t, count));
+      t += count - 1;
     } else {
       assembler.add_launch(task);
     }

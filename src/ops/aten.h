@@ -70,12 +70,16 @@ struct AtenGraph {
   bool standalone = false;
   // PyTorch runs each user's kernel that needs tuning, and so times its configs on real inputs.
   bool tunes_user_kernels = false;
+  // Its inputs are saved activations, whose memory goes back as it finishes with each.
+  bool is_backward = false;
 
   // PyTorch's settings when the graph was traced.
   bool allow_tf32 = false;
   bool allow_tf32_convolution = false;
+  bool may_call_cudnn = false;  // cuDNN 9 is there, and PyTorch would take the first engine that it suggests
   bool deterministic = false;
   DType default_dtype = DType::Float32;
+  std::string random_obstacle;  // if set, why kernels may not draw from its generator
 };
 
 }  // namespace flyback

@@ -1,65 +1,90 @@
 #include "schedule/memory.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace flyback {
 namespace {
 
 using Source = ProgramBuffer::Source;
 
-// A dead buffer waits this many tasks for a taker, which keeps planning linear.
+// A dead buffer waits this many steps for a taker, which keeps planning linear.
 constexpr int kLongestWait = 64;
 // Reuse saves a trip to the allocator, which is worth this share of the peak.
 constexpr double kPeakSlack = 0.02;
 
+// In steps: a step is a task, or all the parts of a combo.
 struct Life {
   int first = -1;
   int last = -1;
-  int heir = -1;      // the buffer that takes over its memory
-  int inherits = -1;  // the buffer whose memory it takes over
+  int last_users = 0;  // how many tasks of its last step use it
+  int heir = -1;       // the buffer that takes over its memory
+  int inherits = -1;   // the buffer whose memory it takes over
 };
 
 class MemoryPlanner {
  public:
-  explicit MemoryPlanner(Program& program)
-      : program_(program), end_(static_cast<int>(program.tasks.size())), lives_(program.buffers.size()) {
-    for (int t = 0; t < end_; ++t) {
-      const BufferUse use = buffers_used(program_, program_.tasks[t]);
-      for (const int buffer : use.reads) touch(buffer, t);
-      for (const int buffer : use.writes) touch(buffer, t);
+  explicit MemoryPlanner(Program& program) : program_(program), lives_(program.buffers.size()) {
+    for (int t = 0; t < std::ssize(program_.tasks); ++t) {
+      if (!program_.tasks[t].shares_launch) first_tasks_.push_back(t);
+      auto [used, written] = buffers_used(program_, program_.tasks[t]);
+      used.insert(used.end(), written.begin(), written.end());
+      sort_distinct(used);
+      for (const int buffer : used) touch(buffer, static_cast<int>(first_tasks_.size()) - 1);
     }
+    end_ = static_cast<int>(first_tasks_.size());
+    first_tasks_.push_back(static_cast<int>(program_.tasks.size()));
     for (Operand& output : program_.outputs) for_each_buffer(output, [&](int& buffer, bool) { touch(buffer, end_); });
   }
 
   std::vector<MemorySteps> run() {
-    for (int t = 0; t < end_; ++t) {
-      if (Kernel* kernel = program_.tasks[t].kernel()) write_in_place(*kernel, t);
-    }
+    for_each_kernel([&](Kernel& kernel, int step) { write_in_place(kernel, step); });
     hand_on_dead_buffers();
-    std::vector<MemorySteps> steps(static_cast<std::size_t>(end_) + 1);
+    std::vector<MemorySteps> steps(program_.tasks.size() + 1);
     for (int buffer = 0; buffer < std::ssize(lives_); ++buffer) {
       const Life& life = lives_[buffer];
       if (life.first < 0) continue;
+      std::vector<Step>& before = steps[first_tasks_[life.first]].before;
       if (life.inherits >= 0) {
-        steps[life.first].before.emplace_back(Reuse{buffer, life.inherits});
+        before.emplace_back(Reuse{buffer, life.inherits});
       } else if (about(buffer).source == Source::Allocated) {
-        steps[life.first].before.emplace_back(Allocate{buffer});
+        before.emplace_back(Allocate{buffer});
       }
-      if (life.heir < 0 && life.last < end_) steps[life.last].after.emplace_back(Release{buffer});
+      if (life.heir < 0 && life.last < end_) steps[first_tasks_[life.last + 1] - 1].after.emplace_back(Release{buffer});
     }
     return steps;
   }
 
- private:
-  [[nodiscard]] const ProgramBuffer& about(int buffer) const { return program_.buffers[buffer]; }
-
-  void touch(int buffer, int task) {
-    if (lives_[buffer].first < 0) lives_[buffer].first = task;
-    lives_[buffer].last = task;
+  std::vector<int> find_owners() {
+    std::vector<int> owners(lives_.size());
+    std::iota(owners.begin(), owners.end(), 0);
+    for_each_kernel([&](Kernel copy, int step) {
+      write_in_place(copy, step);
+      for (const Write& write : copy.writes) {
+        if (const int giver = lives_[write.buffer].inherits; giver >= 0) owners[write.buffer] = owners[giver];
+      }
+    });
+    return owners;
   }
 
-  [[nodiscard]] double bytes(int buffer) const {
-    return static_cast<double>(product(about(buffer).layout.sizes).hint()) * bytes_of(about(buffer).dtype);
+ private:
+  [[nodiscard]] const ProgramBuffer& about(int buffer) const { return program_.buffers[buffer]; }
+  [[nodiscard]] double bytes(int buffer) const { return typical_bytes(about(buffer)); }
+
+  template <class Visit>
+  void for_each_kernel(const Visit& visit) {
+    for (int step = 0; step < end_; ++step) {
+      for (int t = first_tasks_[step]; t < first_tasks_[step + 1]; ++t) {
+        if (Kernel* kernel = program_.tasks[t].kernel()) visit(*kernel, step);
+      }
+    }
+  }
+
+  void touch(int buffer, int step) {
+    Life& life = lives_[buffer];
+    if (life.first < 0) life.first = step;
+    life.last_users = life.last == step ? life.last_users + 1 : 1;
+    life.last = step;
   }
 
   [[nodiscard]] bool can_give(int buffer) const {
@@ -70,8 +95,8 @@ class MemoryPlanner {
            is_dense(giver.layout);
   }
 
-  [[nodiscard]] bool can_take(int buffer, int task) const {
-    return about(buffer).source == Source::Allocated && lives_[buffer].first == task && lives_[buffer].inherits < 0 &&
+  [[nodiscard]] bool can_take(int buffer, int step) const {
+    return about(buffer).source == Source::Allocated && lives_[buffer].first == step && lives_[buffer].inherits < 0 &&
            is_dense(about(buffer).layout);
   }
 
@@ -89,14 +114,14 @@ class MemoryPlanner {
     for (const std::size_t load : loads) kernel.body[load].buffer = buffer;
   }
 
-  void write_in_place(Kernel& kernel, int task) {
+  void write_in_place(Kernel& kernel, int step) {
     for (const Write& write : kernel.writes) {
-      if (!can_take(write.buffer, task)) continue;
+      if (!can_take(write.buffer, step)) continue;
       for (const Instr& instr : kernel.body) {
         const int source = instr.buffer;
-        if (instr.kind != InstrKind::Load || instr.index != write.index || lives_[source].last != task ||
-            lives_[source].first == task || !can_give(source) || !are_alike(source, write.buffer) ||
-            std::ranges::count(kernel.writes, source, &Write::buffer) > 0) {
+        if (instr.kind != InstrKind::Load || instr.index != write.index || lives_[source].last != step ||
+            lives_[source].last_users > 1 || lives_[source].first == step || !can_give(source) ||
+            !are_alike(source, write.buffer) || std::ranges::count(kernel.writes, source, &Write::buffer) > 0) {
           continue;
         }
         std::vector<std::size_t> loads;
@@ -147,12 +172,19 @@ class MemoryPlanner {
   }
 
   Program& program_;
-  int end_;
+  std::vector<int> first_tasks_;  // by step
+  int end_ = 0;
   std::vector<Life> lives_;
 };
 
 }  // namespace
 
 std::vector<MemorySteps> plan_memory(Program& program) { return MemoryPlanner(program).run(); }
+
+std::vector<int> owners_of_memory(Program& program) { return MemoryPlanner(program).find_owners(); }
+
+double typical_bytes(const Buffer& buffer) {
+  return static_cast<double>(product(buffer.layout.sizes).hint()) * bytes_of(buffer.dtype);
+}
 
 }  // namespace flyback

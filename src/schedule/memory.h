@@ -15,6 +15,13 @@ struct MemorySteps {
 // One entry for each task, and a last one for outputs that no task writes. A kernel that reads a buffer for the last
 // time may be rewritten to put its result there. Other dead buffers are handed on to later ones of their size, unless
 // holding them until then would raise the peak.
+// The parts of a combo count as one step: all that they use is held from before the first until after the last.
 std::vector<MemorySteps> plan_memory(Program& program);
+
+// For each buffer, the first to hold its memory if kernels write in place wherever they can; most are their own.
+std::vector<int> owners_of_memory(Program& program);
+
+// By the hints.
+double typical_bytes(const Buffer& buffer);
 
 }  // namespace flyback

@@ -35,6 +35,7 @@ struct Task {
   std::vector<int> origins;  // ATen nodes, sorted
   std::optional<Copy> copy;
   std::vector<std::string> refusals;
+  bool shares_launch = false;  // with the task before it, so the two may run at once
 
   [[nodiscard]] Kernel* kernel() { return std::get_if<Kernel>(&work); }
   [[nodiscard]] const Kernel* kernel() const { return std::get_if<Kernel>(&work); }

@@ -1,10 +1,12 @@
 #include "schedule/specialise.h"
 
 #include <algorithm>
+#include <memory>
 
 #include "ir/kernel_builder.h"
 #include "schedule/access_pattern.h"
 #include "schedule/axes.h"
+#include "support/text.h"
 
 namespace flyback {
 namespace {
@@ -56,8 +58,18 @@ bool hinders_vectors(const Kernel& kernel, int symbol) {
 
 }  // namespace
 
-Expr Specialised::in_plan(const Expr& size) const {
+Expr Specialised::in_plan(const Expr& size) const { return flyback::in_plan(size, arguments); }
+
+Expr in_plan(const Expr& size, const std::vector<LaunchArgument>& arguments) {
   return size.substitute([&](const Atom& symbol) { return arguments[symbol.id].value; });
+}
+
+std::string identity_of(std::string key, const Specialisation& parameters) {
+  for (const Parameter& p : parameters) {
+    key += concat(static_cast<int>(p.kind), p.dtype, int{p.written}, int{p.assumed.multiple_of_16},
+                  int{p.assumed.equal_to_1}, int{p.assumed.fits_32_bits});
+  }
+  return key;
 }
 
 Specialiser::Specialiser(const Program& program, const Facts& facts)
@@ -164,12 +176,42 @@ void Specialiser::add_sizes(Specialised& result, bool indices_are_small) const {
   result.kernel = std::move(builder).finish();
 }
 
+// Each of a draw's sizes becomes a parameter of its own, so that draws at different places share a kernel.
+void Specialiser::add_draws(Specialised& result) const {
+  const std::size_t first = result.parameters.size();
+  const auto pass = [&](const Expr& size, Assumptions assumed = {}) {
+    std::size_t k = first;
+    while (k < result.parameters.size() &&
+           (result.arguments[k].value != size || result.parameters[k].assumed != assumed))
+      ++k;
+    if (k == result.parameters.size()) {
+      result.parameters.push_back({Parameter::Kind::Size, DType::Int64, false, assumed});
+      result.arguments.push_back({-1, size});
+    }
+    return Expr::symbol(static_cast<int>(k), {}, 0);
+  };
+  for (Instr& instr : result.kernel.body) {
+    if (!instr.draw) continue;
+    Draw draw = *instr.draw;
+    for (Expr* size : {&draw.seed, &draw.offset, &draw.captured, &draw.skipped}) *size = pass(*size);
+    if (!draw.threads.is_constant()) draw.threads = pass(draw.threads);
+    if (!draw.extent.is_constant()) draw.extent = pass(draw.extent, {.fits_32_bits = true});
+    if (!draw.count.is_constant()) {
+      const bool is_widest = known_of(draw.count).multiple_of_16;
+      const Expr count = pass(draw.count, {.multiple_of_16 = is_widest});
+      draw.count = is_widest ? 0 : count;
+    }
+    instr.draw = std::make_shared<const Draw>(std::move(draw));
+  }
+}
+
 Specialised Specialiser::operator()(Kernel kernel) const {
   arrange_axes(kernel);
   Specialised result{std::move(kernel), {}, {}};
   add_pointers(result);
   const std::optional<Expr> reach = result.kernel.device == Device::Cuda ? small_reach(result.kernel) : std::nullopt;
   add_sizes(result, reach.has_value());
+  add_draws(result);
   if (reach) {
     result.parameters.push_back({Parameter::Kind::Reach, DType::Int64, false, {.fits_32_bits = true}});
     result.arguments.push_back({-1, *reach});

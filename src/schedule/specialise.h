@@ -1,6 +1,7 @@
 // Parts a kernel from its arguments, and settles what it may assume of them.
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "schedule/program.h"
@@ -17,6 +18,11 @@ struct Specialised {
   [[nodiscard]] Expr in_plan(const Expr& size) const;
 };
 
+Expr in_plan(const Expr& size, const std::vector<LaunchArgument>& arguments);
+
+// `key`, and then all that tells one Specialisation from another.
+std::string identity_of(std::string key, const Specialisation& parameters);
+
 class Specialiser {
  public:
   Specialiser(const Program& program, const Facts& facts);
@@ -29,6 +35,7 @@ class Specialiser {
  private:
   void add_pointers(Specialised& result) const;
   void add_sizes(Specialised& result, bool indices_are_small) const;
+  void add_draws(Specialised& result) const;
   [[nodiscard]] std::optional<Expr> small_reach(const Kernel& kernel) const;
   [[nodiscard]] Assumptions known_of(const Atom& symbol) const;
 
