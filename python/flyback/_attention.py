@@ -1,15 +1,30 @@
-"""Keeps attention whole where PyTorch would take it apart before flyback sees it."""
+"""Prepares attention while Dynamo's graph still has it whole."""
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from flyback import _torch
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+
+
+def guard_attention_sizes(gm: GraphModule) -> None:
+    """Make guards of the lengths that must agree, which tracing leaves for PyTorch's kernels to check as they run.
+
+    A cache's keys and values each have a symbol of their own, and flyback's kernel needs to know that they are equal.
+    """
+    for node in gm.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
+        arguments = _arguments_of(node)
+        query, key, value, mask = (_traced(arguments.get(name)) for name in _PARAMETERS[:4])
+        if query is None or key is None or value is None or not (query.is_cuda and query.dim() == key.dim() == 4):
+            continue
+        for tensor, dim, length in (value, -2, key.size(2)), (mask, -1, key.size(2)), (mask, -2, query.size(2)):
+            if tensor is not None and tensor.dim() >= 2:
+                guard_or_false(tensor.size(dim) == length)
 
 
 def lift_row_masks(gm: GraphModule) -> None:
@@ -26,14 +41,21 @@ def lift_row_masks(gm: GraphModule) -> None:
         gm.recompile()
 
 
+def _arguments_of(node: Node) -> dict[str, Any]:
+    return dict(zip(_PARAMETERS, node.args, strict=False)) | dict(node.kwargs)
+
+
+def _traced(argument: Any) -> torch.Tensor | None:
+    value = argument.meta.get("example_value") if isinstance(argument, Node) else None
+    return value if isinstance(value, torch.Tensor) else None
+
+
 def _has_row_mask(node: Node) -> bool:
-    arguments = dict(zip(_PARAMETERS, node.args, strict=False)) | dict(node.kwargs)
-    given = arguments.get("attn_mask")
-    mask = given.meta.get("example_value") if isinstance(given, Node) else None
-    result = node.meta.get("example_value")
+    arguments = _arguments_of(node)
+    mask, result = _traced(arguments.get("attn_mask")), _traced(node)
     return bool(
-        isinstance(mask, torch.Tensor)
-        and isinstance(result, torch.Tensor)
+        mask is not None
+        and result is not None
         and result.is_cuda
         and not result.requires_grad  # the gradients would have other strides
         and result.dtype in (torch.float16, torch.bfloat16)

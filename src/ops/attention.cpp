@@ -1,5 +1,5 @@
-// Attention for bundles, which have no PyTorch to run it: one fused kernel for half types on a GPU, and otherwise two
-// products around a softmax.
+// Attention that is not left to PyTorch, because it is small or in a bundle: one fused kernel for half types on a GPU,
+// and otherwise two products around a softmax.
 #include "ops/attention.h"
 
 #include <algorithm>
@@ -20,6 +20,7 @@ namespace {
 // Positions in the schema of flyback::attention.
 enum Position : std::uint8_t { kQuery, kKey, kValue, kMask, kIsCausal, kScale };
 
+constexpr std::string_view kWholeOp = "flyback.attention.default";
 constexpr std::string_view kFusedOp = "flyback.fused_attention";
 constexpr std::int64_t kRowMultiple = 8;  // half-precision elements in 16 bytes
 constexpr std::int64_t kLongestRow = 128;
@@ -36,6 +37,10 @@ struct Viewed {
   explicit Viewed(Value x) : base(x), sizes(x.sizes()), at(coordinates(sizes)) {
     for (int depth = 0; depth < kDeepestSearch; ++depth) {
       const Node& node = base.node();
+      if (node.kind == NodeKind::Select && proves_le(0, node.index[0].substitute(replace_axes(at)))) {
+        base = base.with(node.operands[0]);  // padding that the view leaves off again
+        continue;
+      }
       if (node.kind != NodeKind::View || node.operands.size() > 1) break;
       const Value beneath = base.with(node.operands[0]);
       if (beneath.node().device != node.device) break;
@@ -195,10 +200,23 @@ void undo_repeated_heads(Operands& x) {
   }
 }
 
-bool masks_nothing(Value mask) {
-  if (mask.node().kind != NodeKind::Constant) return false;
-  const bool is_zero = std::visit([](auto number) { return number == 0; }, mask.node().value);
-  return is_zero != (mask.dtype() == DType::Bool);
+bool is_all(Value x, double value) {
+  const Node& node = Viewed(x).base.node();
+  return node.kind == NodeKind::Constant &&
+         std::visit([&](auto number) { return static_cast<double>(number) == value; }, node.value);
+}
+
+bool masks_nothing(Value mask) { return is_all(mask, mask.dtype() == DType::Bool ? 1 : 0); }
+
+// PyTorch turns a mask of bools into one of 0 and -inf, which is all that its kernels take.
+Value before_conversion(Value mask) {
+  const Viewed viewed(mask);
+  Value made = viewed.base;
+  if (made.node().kind == NodeKind::Relax) made = made.with(made.node().operands[0]);
+  const Node& node = made.node();
+  if (node.kind != NodeKind::Map || node.op != Op::Where) return mask;
+  const bool converts = is_all(made.with(node.operands[1]), 0) && is_all(made.with(node.operands[2]), -kInfinity);
+  return converts ? viewed.over(made.with(node.operands[0])) : mask;
 }
 
 // A mask that the graph computes is stored once for all the layers that share it, and no larger than it has to be.
@@ -230,11 +248,10 @@ Operands read_operands(const Site& s) {
   if (x.key.size(1) != heads) x.group = floor_div(heads, x.key.size(1));
   if (keys == 0) return x;
   undo_repeated_heads(x);
-  if (s.has(kMask) && !masks_nothing(s.tensor(kMask))) {
-    const Value mask = s.tensor(kMask);
-    require(mask.dtype() == DType::Bool || is_float(mask.dtype()), "its mask holds integers");
-    x.mask = place_mask(with_four_dims(s, mask, heads, queries, keys));
-  }
+  if (!s.has(kMask)) return x;
+  const Value mask = before_conversion(s.tensor(kMask));
+  require(mask.dtype() == DType::Bool || is_float(mask.dtype()), "its mask holds integers");
+  if (!masks_nothing(mask)) x.mask = place_mask(with_four_dims(s, mask, heads, queries, keys));
   return x;
 }
 
@@ -303,11 +320,11 @@ Value attend_in_steps(const Site& s, Operands x) {
   return where(eq(total, 0), 0, multiply(weights, x.value, false) * (1 / total));
 }
 
-bool fits_fused_kernel(const Site& s, const Operands& x) {
+bool fits_fused_kernel(const Site& s) {
   const auto fits = [](const Expr& row) {
     return row.is_constant() && row != 0 && row.constant() % kRowMultiple == 0 && row.constant() <= kLongestRow;
   };
-  return s.on_gpu() && is_half(s.dtype()) && fits(x.query.size(3)) && fits(x.value.size(3));
+  return s.on_gpu() && is_half(s.dtype()) && fits(s.meta(kQuery).layout.sizes.back()) && fits(s.shape().back());
 }
 
 TensorRef place_aligned_rows(Value x) {
@@ -324,6 +341,17 @@ TensorRef place_aligned_rows(Value x) {
   return stretched(place_alone(distinct), x.sizes());
 }
 
+// A model goes on to put the heads side by side, unless the result leaves the graph as it is.
+std::vector<Expr> result_strides(const Site& s, const Shape& sizes) {
+  const auto is_result = [&](const Argument& output) {
+    const auto* ref = std::get_if<ValueRef>(&output.value);
+    return ref != nullptr && ref->value == s.node().results[0];
+  };
+  const bool stays_contiguous = std::ranges::any_of(s.tensors().aten().outputs, is_result) &&
+                                same_places(s.result().layout, {s.shape(), contiguous_strides(s.shape()), 0});
+  return stays_contiguous ? contiguous_strides(sizes) : dense_strides(sizes, kHeadsWithinRows);
+}
+
 Value attend_in_one_kernel(const Site& s, const Operands& x) {
   require(!s.has(kScale) || s.is_number(kScale), "its scale is symbolic");
   GraphBuilder& builder = s.builder();
@@ -337,7 +365,7 @@ Value attend_in_one_kernel(const Site& s, const Operands& x) {
   if (x.mask) pass(*x.mask);
 
   const Shape sizes{x.query.size(0), x.query.size(1), x.query.size(2), x.value.size(3)};
-  const Buffer out{s.dtype(), s.device(), {sizes, dense_strides(sizes, kHeadsWithinRows), 0}};
+  const Buffer out{s.dtype(), s.device(), {sizes, result_strides(s, sizes), 0}};
   call.results = {{Binding::Kind::Tensor, builder.next_id() + 1, {}}};
   return {builder, builder.result(builder.call(std::move(call), s.device(), std::move(reads)), out)};
 }
@@ -345,27 +373,96 @@ Value attend_in_one_kernel(const Site& s, const Operands& x) {
 Value attention(const Site& s) {
   const Operands x = read_operands(s);
   if (x.key.size(2) == 0) return s.zeros();
-  return reshape(fits_fused_kernel(s, x) ? attend_in_one_kernel(s, x) : attend_in_steps(s, x), s.shape());
+  return reshape(fits_fused_kernel(s) ? attend_in_one_kernel(s, x) : attend_in_steps(s, x), s.shape());
+}
+
+// PyTorch's kernels check this as they run, and tracing does not.
+bool operands_agree(const Site& s, bool may_group) {
+  const auto sizes = [&](Position position) -> const Shape& { return s.meta(position).layout.sizes; };
+  for (const Position position : {kQuery, kKey, kValue}) {
+    const Layout& layout = s.meta(position).layout;
+    const auto is_positive = [](const Expr& size) { return proves_le(1, size); };
+    if (layout.sizes.size() != 4 || !std::ranges::all_of(layout.sizes, is_positive)) return false;
+  }
+  const Shape& query = sizes(kQuery);
+  const Shape& key = sizes(kKey);
+  const bool groups = may_group && key[1].is_constant() && is_multiple(query[1], key[1].constant());
+  if (key != Shape{query[0], groups ? key[1] : query[1], key[2], query[3]} ||
+      sizes(kValue) != Shape{key[0], key[1], key[2], s.shape().back()}) {
+    return false;
+  }
+  if (!s.has(kMask)) return true;
+  const Shape& mask = sizes(kMask);
+  const Shape scores{query[0], query[1], query[2], key[2]};
+  const auto stretches = [](const Expr& from, const Expr& to) { return from == 1 || from == to; };
+  return s.meta(kMask).dtype == s.dtype() && (mask.size() == 2 || mask.size() == 4) &&
+         std::equal(mask.rbegin(), mask.rend(), scores.rbegin(), stretches);
+}
+
+// A call into PyTorch costs the host 20 to 40 us and ends a replayed run of launches. The library's quicker arithmetic
+// makes up for that beyond about 10 us of work, or where one block of ours would walk through many keys.
+bool is_small(const Site& s) {
+  constexpr double kTileRows = 16;
+  constexpr double kMostProducts = 1 << 29;  // multiply-adds
+  constexpr double kMostKeys = 2048;
+  constexpr double kMostKeysOfOneTile = 16384;  // which a cluster shares out
+  const auto size = [&](Position position, int dim) {
+    return static_cast<double>(s.meta(position).layout.sizes[dim].hint());
+  };
+  const double tiles = std::ceil(size(kQuery, 1) / size(kKey, 1) * size(kQuery, 2) / kTileRows);
+  const double keys = size(kKey, 2);
+  return keys <= (tiles == 1 ? kMostKeysOfOneTile : kMostKeys) &&
+         size(kKey, 0) * size(kKey, 1) * tiles * kTileRows * keys * (size(kKey, 3) + size(kValue, 3)) <= kMostProducts;
 }
 
 }  // namespace
 
+std::optional<AtenNode> as_small_attention(Tensors& tensors, const AtenNode& node) {
+  const bool is_flash = node.op == "aten._scaled_dot_product_flash_attention.default";
+  const bool is_efficient = node.op == "aten._scaled_dot_product_efficient_attention.default";
+  // The CPU's op is on a GPU when `explain` is given one as its target.
+  if (!is_flash && !is_efficient && node.op != "aten._scaled_dot_product_cudnn_attention.default" &&
+      node.op != "aten._scaled_dot_product_flash_attention_for_cpu.default") {
+    return std::nullopt;
+  }
+  const Site traced(tensors, node);
+  const auto is_needed = [&](int result) {
+    return tensors.is_used(result) && tensors[result].kind == AtenValue::Kind::Tensor;
+  };
+  if (!traced.equals("dropout_p", 0) || std::any_of(node.results.begin() + 1, node.results.end(), is_needed)) {
+    return std::nullopt;
+  }
+
+  AtenNode whole{std::string(kWholeOp), {}, {node.results[0]}};
+  for (const char* name :
+       {"query", "key", "value", traced.has("attn_bias") ? "attn_bias" : "attn_mask", "is_causal", "scale"}) {
+    whole.arguments.push_back({name, traced.argument(name)});
+  }
+  const Site s(tensors, whole);
+  if (!s.on_gpu() || !operands_agree(s, !is_efficient) || !fits_fused_kernel(s) || !is_small(s)) return std::nullopt;
+  // This op alone lines the last query up with the last key.
+  if (is_flash && s.flag(kIsCausal) && s.shape()[2] != s.meta(kKey).layout.sizes[2]) return std::nullopt;
+  return whole;
+}
+
 std::optional<FusedAttention> as_fused_attention(const HostCall& call, const AtenGraph& aten) {
   if (call.op != kFusedOp) return std::nullopt;
   const auto tensor = [&](Position position) { return std::get<TensorRef>(call.operands[position]); };
-  const auto option = [&](Position position) { return aten.nodes[call.callee].arguments[position].argument.value; };
+  const auto option = [&](std::string_view name) {
+    return std::ranges::find(aten.nodes[call.callee].arguments, name, &NamedArgument::name)->argument.value;
+  };
   FusedAttention fused{tensor(kQuery), tensor(kKey), tensor(kValue), std::nullopt, call.results[0].buffer};
   if (call.operands.size() > kMask) fused.mask = tensor(kMask);
-  fused.is_causal = std::get<bool>(option(kIsCausal));
+  fused.is_causal = std::get<bool>(option("is_causal"));
   fused.scale = default_scale(fused.query.layout.sizes[3].constant());
   std::visit(
       [&]<class Scale>(const Scale& scale) {
         if constexpr (std::is_arithmetic_v<Scale>) fused.scale = static_cast<double>(scale);
       },
-      option(kScale));
+      option("scale"));
   return fused;
 }
 
-void add_attention(Table& table) { table.add("flyback.attention.default", attention); }
+void add_attention(Table& table) { table.add(kWholeOp, attention); }
 
 }  // namespace flyback

@@ -7,6 +7,12 @@
 
 namespace flyback {
 
+class Tensors;
+
+// One of PyTorch's attention ops as flyback::attention, if the fused kernel covers it and its work is small. Only its
+// first result is then defined, and nothing uses the others.
+std::optional<AtenNode> as_small_attention(Tensors& tensors, const AtenNode& node);
+
 // Each tensor is [batch, heads, rows, columns], and a dim that it does not vary along may have stride 0.
 //
 // The query, key, value and result have one half-precision type. Their columns are contiguous, and are a constant

@@ -159,7 +159,7 @@ instantiate_device_type_tests(TestFusedKernel, globals(), only_for="cuda")
     ("fn", "inputs", "kernels"),
     [
         (encoder, encoder_inputs("cpu", torch.bfloat16, 2, 70), 2),
-        (decoder, decoder_inputs("cpu", torch.float16, 5, 1), 4),
+        (decoder, decoder_inputs("cpu", torch.float16, 5, 1), 2),
     ],
 )
 def test_a_gpu_reads_heads_and_caches_where_they_lie(fn, inputs, kernels):

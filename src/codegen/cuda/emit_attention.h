@@ -1,4 +1,4 @@
-// The source and the launch of the fused attention kernel, whose body is in flyback/attention.cuh.
+// The source and the launch of a fused attention kernel, whose body is in flyback/attention.cuh or short_attention.cuh.
 #pragma once
 
 #include <functional>
@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "ops/attention.h"
+#include "plan/target.h"
 #include "schedule/program.h"
 
 namespace flyback {
@@ -20,6 +21,6 @@ struct EmittedAttention {
 
 // `is_aligned` says whether a buffer may be assumed to start at a multiple of 16 bytes.
 EmittedAttention emit_attention(const FusedAttention& attention, const std::vector<ProgramBuffer>& buffers,
-                                const std::function<bool(int)>& is_aligned);
+                                const std::function<bool(int)>& is_aligned, const Target& target);
 
 }  // namespace flyback

@@ -4,53 +4,24 @@
 // there are only 16 queries in all, as in decoding, its warps each take a part of every tile instead.
 #pragma once
 
-#include "flyback/warp_matrix.cuh"
+#include "flyback/attention_parts.cuh"
 
 namespace fb {
 
-struct NoMask {};
-
-// [batch, heads, rows, columns], with strides in elements. Only a mask's columns may be other than contiguous. The rows
-// of the others are a multiple of 16 bytes apart.
-template <class T>
-struct Heads {
-  T* data;
-  i64 batch_stride;
-  i64 head_stride;
-  i64 row_stride;
-  i64 column_stride;
-  bool known_aligned;
-
-  FB_METHOD T* row(u32 batch, u32 head, i64 at) const {
-    return data + batch * batch_stride + head * head_stride + at * row_stride;
-  }
-  FB_METHOD bool is_aligned() const { return known_aligned || reinterpret_cast<u64>(data) % 16 == 0; }
-};
-
-// A mask of u8 says which keys count, and a mask of floats is added to the scores. kDepth and kWidth are the columns of
-// the keys and of the values. The caller sets the fields, and those that it sets to constants fold away.
+// kDepth and kWidth are the columns of the keys and of the values.
 template <class T, class Mask, int kDepth, int kWidth, bool kCausal>
 struct Attention {
   static constexpr int kThreads = 128;
-  static constexpr int kQueries = 64;
+  static constexpr int kRows = 64;
   // How many blocks a multiprocessor's registers hold without spilling.
   static constexpr int kResidentBlocks =
       kDepth <= 64 && kWidth <= 64 && (kSame<Mask, NoMask> || (kSame<Mask, u8> && !kCausal)) ? 3 : 2;
 
-  Heads<const T> query;
-  Heads<const T> key;
-  Heads<const T> value;
-  Heads<const Mask> mask;
-  Heads<T> result;
-  i64 heads;
-  i64 key_heads;
-  i64 queries;
-  i64 keys;
-  float scale;
+  AttentionOperands<T, Mask> x;
 
   FB_METHOD void run() const {
     __shared__ Shared shared;
-    if (queries <= 16) {
+    if (x.queries <= 16) {
       attend<true>(shared);
     } else {
       attend<false>(shared);
@@ -60,12 +31,7 @@ struct Attention {
  private:
   static_assert(kDepth % 8 == 0 && kDepth <= 128 && kWidth % 8 == 0 && kWidth <= 128);
 
-  static constexpr bool kMasked = !kSame<Mask, NoMask>;
-  static constexpr bool kAdds = kMasked && !kSame<Mask, u8>;
-  // Scores count in powers of 2, unless a mask is added: the lowest float, which many masks hold, would overflow.
-  static constexpr float kLog2E = 1.4426950408889634F;
-  static constexpr float kScoreUnit = kAdds ? 1 : kLog2E;
-
+  using Scores = Scoring<Mask>;
   static constexpr int kDepthSteps = (kDepth + 15) / 16;
   static constexpr int kWidthSteps = (kWidth + 15) / 16;
   static constexpr int kRowChunks = kDepth <= 64 && kWidth <= 64 ? 8 : 16;
@@ -108,10 +74,6 @@ struct Attention {
   FB_INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
   FB_INLINE int clamped(i64 count, int most) { return count < 0 ? 0 : static_cast<int>(least(count, most)); }
 
-  FB_INLINE float weight(float score, float top) { return quick_exp2(kAdds ? (score - top) * kLog2E : score - top); }
-  // While every key so far is masked, the weights are to be 0 and not NaN.
-  FB_INLINE float finite_top(float top) { return top == -infinity<float>() ? 0 : top; }
-
   FB_INLINE u32 load_pair(const T* from, bool is_aligned) {
     return is_aligned ? *reinterpret_cast<const u32*>(from) : from[0].bits | u32{from[1].bits} << 16;
   }
@@ -138,9 +100,9 @@ struct Attention {
 
   FB_METHOD void load_queries(u32 (&to)[kDepthSteps][4], u32 batch, u32 head, const i64 (&rows)[2]) const {
     FB_EACH(r, 2) {
-      const T* from = query.row(batch, head, rows[r]) + lane() % 4 * 2;
+      const T* from = x.query.row(batch, head, rows[r]) + lane() % 4 * 2;
       FB_EACH(c, 2 * kDepthSteps) {
-        to[c / 2][c % 2 * 2 + r] = 8 * c < kDepth ? load_pair(from + 8 * c, query.is_aligned()) : 0;
+        to[c / 2][c % 2 * 2 + r] = 8 * c < kDepth ? load_pair(from + 8 * c, x.query.is_aligned()) : 0;
       }
     }
   }
@@ -156,7 +118,7 @@ struct Attention {
       FB_EACH(r, 2) to[n][2 * r + c] = Mask{};
       // Rows that are the same then share one load.
       if (key_of(n, c) < count) {
-        FB_EACH(r, 2) to[n][2 * r + c] = (rows[r] + first * mask.column_stride)[key_of(n, c) * mask.column_stride];
+        FB_EACH(r, 2) to[n][2 * r + c] = (rows[r] + first * x.mask.column_stride)[key_of(n, c) * x.mask.column_stride];
       }
     }
   }
@@ -170,16 +132,7 @@ struct Attention {
       multiply_add<T>(scores[2 * k], rows[d], b[0], b[1]);
       multiply_add<T>(scores[2 * k + 1], rows[d], b[2], b[3]);
     }
-    FB_EACH(n, kGroups) FB_EACH(e, 4) {
-      float& x = scores[n][e];
-      if constexpr (kAdds) {
-        x = fmaf(x, scale, static_cast<float>(widen(masks[n][e])));
-      } else if constexpr (kMasked) {
-        x = fmaf(x, scale * kScoreUnit, masks[n][e] != 0 ? 0.0F : -infinity<float>());  // a NaN stays, as in eager
-      } else {
-        x *= scale * kScoreUnit;
-      }
-    }
+    FB_EACH(n, kGroups) FB_EACH(e, 4) scores[n][e] = Scores::score(scores[n][e], x.scale, masks[n][e]);
   }
 
   // Hides the keys that lie past the last one or, if the attention is causal, past a row's own.
@@ -196,8 +149,8 @@ struct Attention {
 
   // Makes one row's sums relative to a top that is no lower, and gives what to measure new scores from.
   FB_INLINE float raise_top(Sums& sums, int r, float top) {
-    const float origin = finite_top(top);
-    const float factor = weight(sums.top[r], origin);
+    const float origin = Scores::finite_top(top);
+    const float factor = Scores::weight(sums.top[r], origin);
     sums.top[r] = top;
     sums.total[r] *= factor;
     FB_EACH(n, 2 * kWidthSteps) FB_EACH(c, 2) sums.values[n][2 * r + c] *= factor;
@@ -213,7 +166,7 @@ struct Attention {
       FB_EACH(step, 2) top = fmaxf(top, __shfl_xor_sync(~0U, top, 1 << step));
       const float origin = raise_top(sums, r, top);
       FB_EACH(n, kGroups) FB_EACH(c, 2) {
-        scores[n][2 * r + c] = weight(scores[n][2 * r + c], origin);
+        scores[n][2 * r + c] = Scores::weight(scores[n][2 * r + c], origin);
         sums.total[r] += scores[n][2 * r + c];
       }
     }
@@ -240,7 +193,7 @@ struct Attention {
     if (warp > 0) return;
     FB_EACH(part, kTileParts - 1) FB_EACH(r, 2) {
       const Sums& other = shared.parts[part][lane()].sums;
-      const float factor = weight(other.top[r], raise_top(sums, r, fmaxf(sums.top[r], other.top[r])));
+      const float factor = Scores::weight(other.top[r], raise_top(sums, r, fmaxf(sums.top[r], other.top[r])));
       sums.total[r] = fmaf(other.total[r], factor, sums.total[r]);
       FB_EACH(n, 2 * kWidthSteps) FB_EACH(c, 2) {
         sums.values[n][2 * r + c] = fmaf(other.values[n][2 * r + c], factor, sums.values[n][2 * r + c]);
@@ -256,8 +209,8 @@ struct Attention {
       const float share = __fdividef(1, total);
       FB_EACH(n, kWidth / 8) {
         const u32 pair = narrow_pair<T>(sums.values[n][2 * r] * share, sums.values[n][2 * r + 1] * share);
-        T* to = result.row(batch, head, row) + 8 * n + lane() % 4 * 2;
-        if (row < queries) *reinterpret_cast<u32*>(to) = total == 0 ? 0 : pair;
+        T* to = x.result.row(batch, head, row) + 8 * n + lane() % 4 * 2;
+        if (row < x.queries) *reinterpret_cast<u32*>(to) = total == 0 ? 0 : pair;
       }
     }
   }
@@ -266,36 +219,37 @@ struct Attention {
   FB_METHOD void attend(Shared& shared) const {
     constexpr int kWarpKeys = kSplitsKeys ? 16 : kTileKeys;
     const int warp = static_cast<int>(threadIdx.x / 32);
-    const u32 blocks = kSplitsKeys ? 1 : static_cast<u32>((queries + kQueries - 1) / kQueries);
-    const u32 batch = blockIdx.x / blocks / static_cast<u32>(heads);
-    const u32 head = blockIdx.x / blocks % static_cast<u32>(heads);
-    const u32 key_head = head / (static_cast<u32>(heads) / static_cast<u32>(key_heads));
+    const u32 blocks = kSplitsKeys ? 1 : static_cast<u32>((x.queries + kRows - 1) / kRows);
+    const u32 batch = blockIdx.x / blocks / static_cast<u32>(x.heads);
+    const u32 head = blockIdx.x / blocks % static_cast<u32>(x.heads);
+    const u32 key_head = head / (static_cast<u32>(x.heads) / static_cast<u32>(x.key_heads));
     // The last queries start first, since they see the most keys if the attention is causal.
-    const i64 block_row = i64{blocks - 1 - blockIdx.x % blocks} * kQueries;
+    const i64 block_row = i64{blocks - 1 - blockIdx.x % blocks} * kRows;
     const i64 first_row = block_row + (kSplitsKeys ? 0 : 16 * warp);
     const int first_in_tile = kSplitsKeys ? 16 * warp : 0;
-    const i64 end = kCausal ? least(keys, least(queries, block_row + kQueries)) : keys;
-    const bool has_work = first_row < queries && first_in_tile < kTileKeys;
+    const i64 end = kCausal ? least(x.keys, least(x.queries, block_row + kRows)) : x.keys;
+    const bool has_work = first_row < x.queries && first_in_tile < kTileKeys;
     const i64 warp_end = !has_work ? 0 : kCausal ? least(end, first_row + 16) : end;
 
     const auto fetch_stage = [&](int stage, i64 first) {
       if (first < end) {
         const int count = clamped(end - first, kTileKeys);
-        fetch<kDepth>(shared.stages[stage].keys, key, key.row(batch, key_head, first), count);
-        fetch<kWidth>(shared.stages[stage].values, value, value.row(batch, key_head, first), count);
+        fetch<kDepth>(shared.stages[stage].keys, x.key, x.key.row(batch, key_head, first), count);
+        fetch<kWidth>(shared.stages[stage].values, x.value, x.value.row(batch, key_head, first), count);
       }
       end_copy_group();
     };
     FB_EACH(stage, kStages - 1) fetch_stage(stage, stage * kTileKeys);
 
     // Rows past the last query repeat it, and are not stored.
-    const i64 rows[2] = {least(first_row + lane() / 4, queries - 1), least(first_row + lane() / 4 + 8, queries - 1)};
-    const Mask* const mask_rows[2] = {mask.row(batch, head, rows[0]), mask.row(batch, head, rows[1])};
+    const i64 rows[2] = {least(first_row + lane() / 4, x.queries - 1),
+                         least(first_row + lane() / 4 + 8, x.queries - 1)};
+    const Mask* const mask_rows[2] = {x.mask.row(batch, head, rows[0]), x.mask.row(batch, head, rows[1])};
     u32 query_rows[kDepthSteps][4];
     load_queries(query_rows, batch, head, rows);
     // The mask is read a tile ahead of its use.
     Mask masks[kWarpKeys / 8][4];
-    if constexpr (kMasked) load_mask(masks, mask_rows, first_in_tile, warp_end);
+    if constexpr (Scores::kMasked) load_mask(masks, mask_rows, first_in_tile, warp_end);
 
     Sums sums{{-infinity<float>(), -infinity<float>()}, {}, {}};
     int stage = 0;
@@ -309,7 +263,7 @@ struct Attention {
       if (first_key < warp_end) {
         float scores[kWarpKeys / 8][4] = {};
         score(scores, query_rows, shared.stages[stage].keys, first_in_tile, masks);
-        if constexpr (kMasked) load_mask(masks, mask_rows, first_key + kTileKeys, warp_end);
+        if constexpr (Scores::kMasked) load_mask(masks, mask_rows, first_key + kTileKeys, warp_end);
         if (first_key + kWarpKeys > (kCausal ? least(end, first_row + 1) : end)) {
           hide_later_keys(scores, rows, first_key, end);
         }
