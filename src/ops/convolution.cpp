@@ -8,6 +8,8 @@
 namespace flyback {
 namespace {
 
+constexpr std::int64_t kAlignment = 8;  // half-precision elements in 16 bytes
+
 // On a GPU, float32 keeps eager's layout: in the other, cuDNN may take a less precise TF32 route than it does in eager.
 bool prefers_channels_last(const Site& s) {
   return s.integer("groups") == 1 && !(s.on_gpu() && s.dtype() == DType::Float32);
@@ -109,7 +111,7 @@ Convolution routine_for(const Site& s, int dims) {
           s.tensors().aten().allow_tf32_convolution};
 }
 
-Value in_a_bundle(const Site& s, Value x, Value weight, std::optional<Value> bias) {
+Value by_routine(const Site& s, Value x, Value weight, std::optional<Value> bias) {
   require(x.rank() >= 3 && x.rank() <= 5, "it is not a convolution in 1, 2 or 3 dims");
   require(std::ranges::all_of(x.sizes(), [](const Expr& size) { return proves_le(1, size); }), "it may be empty");
   const DType dtype = library_type(s, s.dtype());
@@ -128,6 +130,84 @@ Value in_a_bundle(const Site& s, Value x, Value weight, std::optional<Value> bia
   return with_bias_on_gpu(s, cast(reshape(y, s.shape()), s.dtype()), bias);
 }
 
+bool lies_channels_last(const Layout& layout) {
+  return same_places(layout, {layout.sizes, channels_last(layout.sizes), layout.offset});
+}
+
+bool is_plain_on_gpu(const Site& s, Value x) {
+  return s.on_gpu() && x.rank() == 4 && !s.flag("transposed") &&
+         std::ranges::all_of(x.sizes(), [](const Expr& size) { return proves_le(1, size); });
+}
+
+// Whether a call into PyTorch, which costs the host 20 to 40 us, would take longer than the convolution.
+bool is_small(const Site& s, Value weight) {
+  constexpr double kMostProducts = 1LL << 32;  // multiply-adds
+  return static_cast<double>(product(s.shape()).hint()) *
+             static_cast<double>(count_over(weight, dim_range(1, weight.rank())).hint()) <=
+         kMostProducts;
+}
+
+bool suits_routine(const Site& s, Value x, Value weight) {
+  if (!s.tensors().aten().may_call_cudnn || !is_plain_on_gpu(s, x) || !is_small(s, weight)) return false;
+  return is_half(s.dtype()) || (s.dtype() == DType::Float32 && lies_channels_last(s.result().layout));
+}
+
+// Whether to copy the image's patches into the rows of a matrix, which the filters then multiply as they lie.
+bool suits_patches(const Site& s, Value x, Value weight) {
+  constexpr std::int64_t kMostCopiedElements = 3 << 20;
+  if (!is_plain_on_gpu(s, x) || !is_half(s.dtype()) || s.integer("groups") != 1 || is_matrix_product(s, weight) ||
+      !product(weight.sizes()).is_constant() || !is_multiple(weight.size(0), kAlignment)) {
+    return false;
+  }
+  const std::int64_t pixels = (s.shape()[0] * s.shape()[2] * s.shape()[3]).hint();
+  const std::int64_t copied = pixels * count_over(weight, {1, 2, 3}).constant();
+  // cuDNN has no quick engine for the few channels of a picture.
+  if (weight.size(1).constant() < kAlignment) return copied <= std::max(kMostCopiedElements, product(x.sizes()).hint());
+  // It would need a copy of the filters, which are the larger.
+  return is_multiple(weight.size(1), kAlignment) && pixels <= weight.size(0).constant() &&
+         copied <= kMostCopiedElements && !lies_channels_last(s.meta(1).layout);
+}
+
+Value as_product_of_patches(const Site& s, Value x, Value weight, std::optional<Value> bias) {
+  const auto option = [&](const char* name, std::size_t dim) {
+    const std::vector<std::int64_t> values = s.integers(name);
+    require(values.size() == 1 || values.size() == 2, "one of its options has the wrong length");
+    return values[dim % values.size()];
+  };
+  // Zeros after each row of a filter, and of a patch, align the matrices' rows.
+  const std::int64_t taps = weight.size(3).constant();
+  std::int64_t padded_taps = taps;
+  while (!is_multiple(count_over(weight, {1, 2}) * padded_taps, kAlignment)) ++padded_taps;
+  const Shape patch{weight.size(1), weight.size(2), padded_taps};
+
+  const Shape& out = s.shape();
+  const Shape sizes{out[0], out[2], out[3], patch[0], patch[1], patch[2]};
+  const std::vector<Expr> axes = coordinates(sizes);
+  std::vector<Expr> at{axes[0], axes[3]};
+  std::vector<Expr> margins{taps - 1 - axes[5]};
+  for (std::size_t dim = 0; dim < 2; ++dim) {
+    const std::int64_t padding = option("padding", dim);
+    at.push_back(axes[1 + dim] * option("stride", dim) + axes[4 + dim] * option("dilation", dim) - padding);
+    if (padding != 0) margins.insert(margins.end(), {at.back(), x.sizes()[2 + dim] - 1 - at.back()});
+  }
+  const Value patches = view_or(x, at, least_margin(margins), full(x, 0, sizes));
+
+  const Shape filter_sizes{out[1], patch[0], patch[1], patch[2]};
+  const std::vector<Expr> in_filters = coordinates(filter_sizes);
+  const Value filters = view_or(weight, in_filters, taps - 1 - in_filters[3], full(weight, 0, filter_sizes));
+
+  const auto as_rows = [&](Value tensor, const Expr& rows) {
+    TensorRef matrix = s.tensors().place(tensor.id(), contiguous_strides(tensor.sizes()));
+    matrix.layout = {{rows, product(patch)}, {product(patch), 1}, matrix.layout.offset};
+    return matrix;
+  };
+  TensorRef columns = as_rows(filters, out[1]);
+  std::ranges::reverse(columns.layout.sizes);
+  std::ranges::reverse(columns.layout.strides);
+  const Value result = call_matmul(s, as_rows(patches, out[0] * out[2] * out[3]), columns, bias);
+  return x.with(s.builder().strided(result.id(), {out, channels_last(out), 0}));
+}
+
 Value convolution(const Site& s) {
   const Value x = s.tensor(0);
   const Value weight = s.tensor(1);
@@ -139,7 +219,9 @@ Value convolution(const Site& s) {
           "it is not of one float dtype");
   require(proves_le(1, x.size(1)), "it may have no channels");
   require_static_options(s);
-  return (s.tensors().aten().standalone ? in_a_bundle : through_pytorch)(s, x, weight, bias);
+  if (s.tensors().aten().standalone) return by_routine(s, x, weight, bias);
+  if (suits_patches(s, x, weight)) return as_product_of_patches(s, x, weight, bias);
+  return (suits_routine(s, x, weight) ? by_routine : through_pytorch)(s, x, weight, bias);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "ops/matmul.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "ops/table.h"
@@ -9,6 +10,8 @@ namespace {
 
 // A view this many times smaller than its root is stored alone.
 constexpr std::int64_t kSmallViewRatio = 4;
+
+constexpr std::int64_t kAlignment = 8;  // half-precision elements in 16 bytes
 
 // The same places with strides that a MatMul accepts, if there are any. The stride of a dim of size 1 is free.
 std::optional<Layout> as_matrix(Layout layout) {
@@ -75,6 +78,53 @@ Value multiply_by_reduction(Value a, Value b) {
   return reshape(sum(reshape(a, left) * reshape(b, right), {a.rank() - 1}), sizes);
 }
 
+// One row reads each element of `b` once, so a reduction is as quick as the library, and fuses with its neighbours.
+Value multiply_row(Value a, Value b, std::optional<Value> bias) {
+  const TensorRef row = matrix_in_memory(a);  // or it would be computed again for every column
+  const Value result = multiply_by_reduction(widen(a.with(a.builder().strided(row.buffer, row.layout))), widen(b));
+  return bias ? result + widen(*bias) : result;
+}
+
+// Whether the result's long rows are all that keeps cuBLASLt from its fast kernels, as with an odd vocabulary. With
+// more rows than this the runtime staggers them, which needs no copy.
+bool needs_aligned_pieces(const Site& s, const Layout& a, const Layout& b) {
+  constexpr std::int64_t kMostRows = 383;
+  constexpr std::int64_t kFewestWeights = 1 << 22;
+  const auto is_aligned = [](const Layout& matrix, int along) {
+    return matrix.strides[along] == 1 && is_multiple(matrix.sizes[along], kAlignment) &&
+           is_multiple(matrix.strides[1 - along], kAlignment);
+  };
+  const Expr& columns = b.sizes.back();
+  return s.on_gpu() && is_half(s.dtype()) && a.sizes.size() == 2 && a.sizes[0].hint() <= kMostRows &&
+         columns.is_constant() && columns.constant() % kAlignment != 0 && columns.constant() >= 512 * kAlignment &&
+         product(b.sizes).hint() >= kFewestWeights && is_aligned(a, 1) && is_aligned(b, 0);
+}
+
+// Each piece is copied into place before the next is made, which bounds the memory. The last overlaps the one before.
+Value multiply_in_pieces(const Site& s, const TensorRef& a, const TensorRef& b, std::optional<Value> bias) {
+  constexpr std::int64_t kPieceElements = 1 << 21;
+  const std::int64_t columns = b.layout.sizes[1].constant();
+  const std::int64_t pieces = std::clamp<std::int64_t>(product(s.shape()).hint() / kPieceElements + 1, 2, 4);
+  const std::int64_t width = (columns / (pieces * kAlignment) + 1) * kAlignment;
+  GraphBuilder& builder = s.builder();
+  NodeId whole = builder.undefined(s.dtype(), s.device(), s.shape());
+  for (std::int64_t k = 0; k < pieces; ++k) {
+    const std::int64_t start = std::min(k * width, columns - width);
+    TensorRef part = b;
+    part.layout.sizes[1] = width;
+    part.layout.offset += part.layout.strides[1] * start;
+    Value piece = call_matmul(s, a, part, std::nullopt);
+    if (bias) {
+      const Value addend = bias->with(builder.slice(along(*bias, 0, 1).id(), 0, start, width));
+      piece = narrow(widen(piece) + widen(addend), s.dtype());
+    }
+    std::vector<Expr> at = coordinates(piece.sizes());
+    at[1] += start;
+    whole = builder.scatter(whole, piece.id(), std::move(at));
+  }
+  return {builder, whole};
+}
+
 // The product of the arguments at `first` and the next position.
 Value multiply(const Site& s, int first, std::optional<Value> bias = std::nullopt) {
   const Value a = s.tensor(first);
@@ -89,8 +139,10 @@ Value multiply(const Site& s, int first, std::optional<Value> bias = std::nullop
   }
   require(proves_le(1, depth), "its contracted size may be 0");
   if (library_type(s, s.dtype()) != s.dtype()) return matrix_product(s, a, b, bias);
+  if (s.on_gpu() && a.rank() == 2 && a.size(0) == 1) return multiply_row(a, b, bias);
   const TensorRef left = matrix_argument(s, first);
-  return call_matmul(s, left, matrix_argument(s, first + 1), bias);
+  const TensorRef right = matrix_argument(s, first + 1);
+  return (needs_aligned_pieces(s, left.layout, right.layout) ? multiply_in_pieces : call_matmul)(s, left, right, bias);
 }
 
 // beta * self + alpha * product, where a beta of 0 ignores self.
