@@ -40,6 +40,19 @@ int power_of_two(std::int64_t wanted, int least, int most) {
   return static_cast<int>(std::bit_ceil(static_cast<std::uint64_t>(std::clamp<std::int64_t>(wanted, least, most))));
 }
 
+// Whether a loop over the rows would have to run more than once.
+bool reads_rows_again(const Kernel& kernel) {
+  const Dependence dependence(kernel);
+  const auto is_later = [&](const Write& write) {
+    return dependence.varies_in_pass(write) && dependence.depth(write) > 0;
+  };
+  std::size_t later_reductions = 0;
+  for (int id = 0; id < std::ssize(kernel.body); ++id) {
+    later_reductions += kernel.body[id].kind == InstrKind::Reduce && dependence.depth(id) > 1 ? 1 : 0;
+  }
+  return later_reductions > exp_sums_of(kernel).size() || std::ranges::any_of(kernel.writes, is_later);
+}
+
 class Scheduler {
  public:
   // `threads` is 0 unless the block's size is given.
@@ -195,7 +208,7 @@ class Scheduler {
     const std::int64_t rows = std::max<std::int64_t>(s_.steps(false).hint(), 1);
     const Expr length = s_.steps(true);
     const bool scans = s_.kernel.has_scan();
-    const bool is_reread = Dependence(s_.kernel).passes() > 1;
+    const bool is_reread = reads_rows_again(s_.kernel);
     const int most_held = scaled(std::min(kResidentElements / s_.lanes, 16), leaning_.depth);
     const std::int64_t whole = std::max<std::int64_t>(length.hint(), 1);
     s_.is_small = rows * whole <= 2 * busy_;
@@ -205,7 +218,7 @@ class Scheduler {
     const int most_threads = given_threads_ > 0 ? given_threads_ : s_.cluster > 1 ? kMostThreads / 2 : kMostThreads;
     // A dynamic length costs a second, looped body.
     s_.resident = (length.is_constant() || (is_reread && !s_.is_small)) && !scans &&
-                  vectors <= std::int64_t{most_held} * most_threads;
+                  vectors <= std::int64_t{most_held} * (is_reread || s_.is_small ? most_threads : 256);
 
     const int unroll = scans || s_.is_small ? 1 : std::min(unroll_for_latency(2 * kBytesInFlight), most_held);
     std::int64_t threads = divide_up(vectors, s_.cluster > 1 && !s_.is_small ? std::max(unroll, most_held) : unroll);
@@ -275,6 +288,24 @@ Expr CudaSchedule::steps(bool reduced) const {
 Expr CudaSchedule::blocks() const {
   if (form == Form::Tiles) return steps(false);
   return ceil_div(steps(false), plain_threads * (form == Form::Pointwise ? unroll : 1)) * cluster;
+}
+
+std::map<int, int> exp_sums_of(const Kernel& kernel) {
+  std::map<int, int> sums;
+  if (!proves_le(1, kernel.points(true))) return sums;
+  const std::vector<Instr>& body = kernel.body;
+  const auto is = [&](int id, Op op) { return body[id].kind == InstrKind::Apply && body[id].op == op; };
+  const auto reduces = [&](int id, Reduction how) {
+    return body[id].kind == InstrKind::Reduce && body[id].reduction == how;
+  };
+  for (int id = 0; id < std::ssize(body); ++id) {
+    if (!reduces(id, Reduction::Sum) || body[id].type != DType::Float32) continue;
+    const int power = body[id].operands[0];
+    if (!is(power, Op::Exp) || !is(body[power].operands[0], Op::Sub)) continue;
+    const std::vector<int>& terms = body[body[power].operands[0]].operands;
+    if (reduces(terms[1], Reduction::Max) && body[terms[1]].operands[0] == terms[0]) sums[terms[1]] = id;
+  }
+  return sums;
 }
 
 int largest_cluster(const Target& target) {

@@ -1,6 +1,7 @@
 // How a kernel's points are dealt to a GPU's threads. Plain arithmetic, so it needs no GPU.
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -43,6 +44,9 @@ struct CudaSchedule {
 
 // A block of the Tiles form is this many threads on a side.
 inline constexpr int kTileSide = 16;
+
+// Each sum(exp(x - max(x))), by its Max. A looped row gets both in one pass.
+std::map<int, int> exp_sums_of(const Kernel& kernel);
 
 // The most blocks that may share a row: 1 before Hopper.
 int largest_cluster(const Target& target);

@@ -207,25 +207,6 @@ class BodyWriter {
                   type_name(kernel_.body[instr.operands[0]].type), gives_position(instr.reduction) ? ", index>" : ">");
   }
 
-  // A row that is read again for each pass gets sum(exp(x - max(x))) in the same pass as the maximum.
-  void find_exp_sums() {
-    if (s_.form != Form::Rows || s_.resident || !proves_le(1, kernel_.points(true))) return;
-    const auto is = [&](int id, Op op) {
-      return kernel_.body[id].kind == InstrKind::Apply && kernel_.body[id].op == op;
-    };
-    const auto reduces = [&](int id, Reduction how) {
-      return kernel_.body[id].kind == InstrKind::Reduce && kernel_.body[id].reduction == how;
-    };
-    for (int id = 0; id < std::ssize(kernel_.body); ++id) {
-      if (!reduces(id, Reduction::Sum) || kernel_.body[id].type != DType::Float32) continue;
-      const int power = kernel_.body[id].operands[0];
-      if (!is(power, Op::Exp) || !is(kernel_.body[power].operands[0], Op::Sub)) continue;
-      const std::vector<int>& terms = kernel_.body[kernel_.body[power].operands[0]].operands;
-      if (reduces(terms[1], Reduction::Max) && kernel_.body[terms[1]].operands[0] == terms[0])
-        exp_sum_of_[terms[1]] = id;
-    }
-  }
-
   [[nodiscard]] std::vector<int> reductions_of(int pass) const {
     std::vector<int> ids;
     for (int id = 0; id < std::ssize(kernel_.body); ++id) {
@@ -348,7 +329,7 @@ class BodyWriter {
     const Region results = write_result_coordinates();
     write_shared_memory();
     if (s_.cluster > 1) code_.line("fb::join_cluster();");
-    find_exp_sums();
+    if (s_.form == Form::Rows && !s_.resident) exp_sum_of_ = exp_sums_of(kernel_);
     for (const Instr& instr : kernel_.body) {
       if (instr.kind == InstrKind::Scan) code_.line(accumulator(instr), " carry;");
     }
