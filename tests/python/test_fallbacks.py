@@ -194,8 +194,9 @@ class TestGpuOnly:
         operands = [torch.randn(2, 4, 48, 64, device=device, dtype=torch.bfloat16) for _ in range(3)]
         args = (*operands, torch.rand(2, 1, 48, 1, device=device) < 0.7)
         assert_compiles(attend, *args, kernels=SOME)
-        [call] = flyback.explain(attend, *args).library_calls
-        assert "attention" in call.op
+        report = flyback.explain(attend, *args)
+        assert not report.library_calls
+        assert any(kernel.name == "fused_attention" for kernel in report.kernels)
 
 
 instantiate_device_type_tests(TestGpuOnly, globals(), only_for="cuda")
