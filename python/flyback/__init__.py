@@ -31,7 +31,8 @@ def stats() -> dict[str, int]:
     """Count what this process has done so far.
 
     ``kernel_launches`` are runs of generated code and ``fallback_calls`` are ops that PyTorch ran; library calls are
-    neither. ``kernels_built`` went through a compiler, and ``cache_hits`` did not need to.
+    neither. ``kernels_built`` went through a compiler, and ``cache_hits`` did not need to. ``graph_cache_hits``
+    are graphs that came from the cache without being traced again.
     """
     return _core.stats()
 

@@ -1,12 +1,13 @@
 """Every use of a private PyTorch name, so that a new release breaks one file at most."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CodeType
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import sympy  # type: ignore[import-untyped]
 import torch
@@ -17,21 +18,28 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import eval_frame, pgo
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import BackendCompilerFailed
-from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis as RestartWithConstantFloats
+from torch._dynamo.symbolic_convert import InstructionTranslator, TensorifyState
+from torch._functorch._aot_autograd import graph_compile
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
 from torch._functorch._aot_autograd.functional_utils import from_fun
+from torch._functorch._aot_autograd.runtime_wrappers import CachedAutogradLazyBackwardCompileInfo
+from torch._functorch.aot_autograd import AOT_COUNTER
 from torch._guards import TracingContext, detect_fake_mode
 from torch._higher_order_ops import triton_kernel_wrap
-from torch._ops import HigherOrderOperator, OpOverload
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket, _higher_order_ops
 from torch._prims_common import is_contiguous_or_false, suggest_memory_format
 from torch._subclasses import fake_impls
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx import GraphModule, Node
+from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts, ShapeEnv
+from torch.fx.node import _side_effectful_functions
 from torch.utils import _pytree as pytree
 from torch.utils import _triton as triton_support
+from torch.utils._device import DeviceContext
 from torch.utils._sympy.functions import FloorDiv, PythonMod
 
 from flyback._core import CompiledGraph, InputError
@@ -40,7 +48,9 @@ __all__ = [
     "FloorDiv",
     "HigherOrderOperator",
     "OpOverload",
+    "OpOverloadPacket",
     "PythonMod",
+    "RestartWithConstantFloats",
     "get_decompositions",
     "pytree",
     "suggest_memory_format",
@@ -50,6 +60,10 @@ __all__ = [
 
 Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 
+_DRAWS = (
+    *("rand", "rand_like", "randn", "randn_like", "randint", "randint_like"),
+    *("uniform", "normal", "normal_functional", "bernoulli", "native_dropout"),
+)
 # A key of the output node's metadata: see AtenGraph::views_of_inputs.
 VIEWS_OF_INPUTS = "flyback_views_of_inputs"
 # A key of the metadata of a node that calls a Triton kernel: see eager_storages.
@@ -76,15 +90,32 @@ def through_aot_autograd(
             direct.append(compiled)
         return compiled
 
-    wrapped = aot_autograd(
+    trace_and_compile = aot_autograd(
         fw_compiler=compile_forward,
         bw_compiler=compiler,
         inference_compiler=compile_for_inference,
         decompositions=decompositions,
         partition_fn=_min_cut_partition,
         keep_inference_input_mutations=True,
-    )(gm, example_inputs)
+    )
+    with _unused_draws_kept(example_inputs):
+        wrapped = trace_and_compile(gm, example_inputs)
     return direct[0].call_unboxed if direct else wrapped
+
+
+@contextlib.contextmanager
+def _unused_draws_kept(example_inputs: Sequence[Any]) -> Iterator[None]:
+    """They move the generator on. Not in training, where the partitioner would copy them into the backward graph."""
+    if any(isinstance(it, torch.Tensor) and it.requires_grad for it in example_inputs) and torch.is_grad_enabled():
+        yield
+        return
+    packets = [getattr(torch.ops.aten, name) for name in _DRAWS]
+    added = {getattr(packet, name) for packet in packets for name in packet.overloads()} - _side_effectful_functions
+    _side_effectful_functions.update(added)
+    try:
+        yield
+    finally:
+        _side_effectful_functions.difference_update(added)
 
 
 def _forward_metadata() -> Any:
@@ -448,3 +479,195 @@ def _no_memory_of_sizes() -> Iterator[None]:
         yield
     finally:
         pgo._CODE_STATE = remembered
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def dispatch_keys_of(tensor: torch.Tensor) -> int:
+    return torch._C._dispatch_keys(tensor).raw_repr()
+
+
+def types_of_one_process() -> list[type]:
+    operators = [type(op) for op in _higher_order_ops.values()]
+    return [FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Generator, *operators]
+
+
+def what_else_steers_tracing() -> str | None:
+    """Names something in force that would run the user's code, or take another path, while AOTAutograd traces."""
+    context, config = TracingContext.try_get(), torch._functorch.config
+    if context is None or context.fake_mode is None or context.fake_mode.shape_env is None:
+        return "the graph is not Dynamo's"
+    modes = [mode for mode in torch.overrides._get_current_function_mode_stack() if type(mode) is not DeviceContext]
+    tracing_keys = ("Autograd", "Autocast", "Composite", "Functionalize", "ADInplaceOrView")
+    found = {
+        "a mode is active": modes or torch._C._len_torch_dispatch_stack(),
+        "a functorch transform is active": torch._C._are_functorch_transforms_active(),
+        "forward-mode differentiation is active": torch.autograd.forward_ad._current_level >= 0,
+        "saved tensors have hooks": torch._C._autograd._top_saved_tensors_default_hooks(True),
+        "compiled autograd is running": torch._dynamo.compiled_autograd.in_compiled_autograd_region,
+        "DistributedDataParallel has split the graph": context.fakify_first_call or context.ddp_optimizer_ctx,
+        "an ATen op has a kernel in Python": any(
+            name.startswith("aten/") and name.rpartition("/")[2].startswith(tracing_keys)
+            for name in torch.library._impls
+        ),
+        "AOTAutograd adds wrappers of its own": config.debug_assert or config.functionalize_rng_ops,
+        "AOTAutograd's settings hold a function": any(map(callable, config.get_config_copy().values())),
+    }
+    return next((reason for reason, holds in found.items() if holds), None)
+
+
+def tracing_settings(gpus: Sequence[int]) -> list[Any]:
+    """The state of the process that tracing reads, as values with a stable repr."""
+    backends, c = torch.backends, torch._C
+    flags = "flash_sdp mem_efficient_sdp math_sdp cudnn_sdp overrideable_sdp cudnn mkldnn nnpack"
+    dynamo_settings = [(name, getattr(torch._dynamo.config, name)) for name in torch._dynamo.config._config]
+    if torch.cuda.is_initialized():
+        gpus = [*gpus, torch.cuda.current_device()]
+    return [
+        (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_anomaly_enabled()),
+        [(torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in ("cpu", "cuda")],
+        (torch.is_autocast_cache_enabled(), c._is_any_autocast_enabled(), c._is_view_replay_enabled()),
+        (c._dispatch_tls_local_include_set().raw_repr(), c._dispatch_tls_local_exclude_set().raw_repr()),
+        (torch.get_default_dtype(), c._get_default_device()),
+        [getattr(mode, "device", None) for mode in torch.overrides._get_current_function_mode_stack()],
+        (torch.get_deterministic_debug_mode(), c._get_deterministic_fill_uninitialized_memory()),
+        [getattr(c, f"_get_{flag}_enabled")() for flag in flags.split()],
+        (c._get_sdp_priority_order(), c._get_math_sdp_allow_fp16_bf16_reduction(), backends.mha.get_fastpath_enabled()),
+        (backends.cudnn.benchmark, backends.cudnn.deterministic, c._get_mkldnn_deterministic()),
+        [c._get_fp32_precision_getter("mkldnn", op) for op in ("matmul", "conv", "rnn")],
+        (torch.get_num_threads(), backends.cpu.get_cpu_capability()),
+        backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported(),
+        [(gpu, torch.cuda.get_device_name(gpu), torch.cuda.get_device_capability(gpu)) for gpu in gpus],
+        torch.compiler.config.cache_key_tag,
+        torch._functorch.config.get_config_copy(),
+        shapes_config.get_config_copy(),
+        [(name, value) for name, value in dynamo_settings if isinstance(value, (int, float))],
+        sorted(TensorifyState.force_specializations),
+    ]
+
+
+def _current_shape_env() -> Any:
+    return TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
+
+
+_text_of = functools.lru_cache(maxsize=4096, typed=True)(str)  # SymPy prints slowly
+
+
+def describe_sizes(sizes: Sequence[Any]) -> list[Any]:
+    return [size if isinstance(size, int) else _text_of(traced_expression(size)) for size in sizes]
+
+
+def _facts_about(symbols: Iterable[sympy.Symbol]) -> list[str]:
+    env = _current_shape_env()
+    return sorted(f"{s.name} {env.var_to_range.get(s)} {_text_of(env.replace(s))}" for s in symbols)
+
+
+def describe_shape_env() -> list[str]:
+    """All that Dynamo has learnt of the symbols, their traced values included, since those steer schedules."""
+    env = _current_shape_env()
+    asserts = [item.expr for items in env.deferred_runtime_asserts.values() for item in items]
+    groups = [guard.expr for guard in env.guards], asserts, env.divisible, getattr(env, "size_like", ())
+    values = sorted((symbol.name, repr(float(v) if v.is_Float else v)) for symbol, v in env.backed_var_to_val.items())
+    described = [env.settings, values, *(sorted(map(_text_of, group)) for group in groups)]
+    return [*map(repr, described), *_facts_about(env.var_to_range)]
+
+
+class TracingEffects:
+    """What AOTAutograd's tracing tells Dynamo: guards on sizes, and floats that must become constants.
+
+    It is made before the tracing and finished after it.
+    """
+
+    def __init__(self) -> None:
+        env = _current_shape_env()
+        self._symbols = list(env.backed_var_to_val)
+        self._guards_before = len(env.guards), len(TracingContext.get().guards_context.aotautograd_guards)
+
+    def finish(self) -> "TracingEffects":
+        size_guards, alias_guards = self._guards_before
+        if len(TracingContext.get().guards_context.aotautograd_guards) > alias_guards:
+            raise ValueError("the graph writes to inputs that share memory")
+        self._guards = [guard.expr for guard in _current_shape_env().guards[size_guards:]]
+        if any(not guard.free_symbols <= set(self._symbols) for guard in self._guards):
+            raise ValueError("tracing put a guard on a size that Dynamo does not know")
+        self._facts = _facts_about(self._symbols)
+        self._constant_floats = sorted(TensorifyState.force_specializations)
+        return self
+
+    def repeat(self) -> bool:
+        """Whether Dynamo now knows what it knew after the tracing. If not, it has still learnt nothing false."""
+        env = _current_shape_env()
+        if not all(env.evaluate_expr(guard) for guard in self._guards) or _facts_about(self._symbols) != self._facts:
+            return False
+        TensorifyState.force_specializations.update(self._constant_floats)
+        return True
+
+
+_WRAPPING_STEPS = {False: "_aot_stage2c_make_inference_function", True: "_aot_stage2c_make_autograd_function"}
+
+
+class Wrapping(NamedTuple):
+    """The arguments of AOTAutograd's last step, which puts its per-call Python around the compiled graphs."""
+
+    is_for_autograd: bool
+    arguments: dict[str, Any]
+
+    def apply(self, forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:
+        backward = torch._dynamo.disable(backward)  # type: ignore[no-untyped-call]
+        mark_boxed(backward)
+        config = dataclasses.replace(self.arguments["aot_config"], aot_id=next(AOT_COUNTER))
+        fresh = {
+            "compiled_fw": forward,
+            "compiled_fw_func": forward,
+            "compiled_bw_func": backward,
+            "aot_config": config,
+        }
+        arguments = {name: fresh.get(name, value) for name, value in self.arguments.items()}
+        if self.is_for_autograd:
+            arguments["fw_metadata"].bw_donated_idxs = []  # flyback takes none, and any would forbid retain_graph
+        made = getattr(graph_compile, _WRAPPING_STEPS[self.is_for_autograd])(**arguments)
+        return cast(Callable[..., Any], made[0] if isinstance(made, tuple) else made)
+
+
+_Backward = tuple[GraphModule, Sequence[Any]]
+
+
+@contextlib.contextmanager
+def wrappings_noted() -> Iterator[list[Callable[[], tuple[Wrapping, _Backward | None]]]]:
+    """Yields a list that gains an item whenever AOTAutograd wraps a graph. For use under Dynamo's compile lock."""
+    noted: list[Callable[[], tuple[Wrapping, _Backward | None]]] = []
+    usual = {name: getattr(graph_compile, name) for name in _WRAPPING_STEPS.values() if hasattr(graph_compile, name)}
+
+    def noting(name: str, *args: Any, **kwargs: Any) -> Any:
+        arguments = inspect.signature(usual[name]).bind(*args, **kwargs).arguments
+        noted.append(functools.partial(_portable_wrapping, name == _WRAPPING_STEPS[True], arguments))
+        return usual[name](*args, **kwargs)
+
+    vars(graph_compile).update({name: functools.partial(noting, name) for name in usual})
+    try:
+        yield noted
+    finally:
+        vars(graph_compile).update(usual)
+
+
+def _portable_wrapping(is_for_autograd: bool, arguments: dict[str, Any]) -> tuple[Wrapping, _Backward | None]:
+    meta, config = arguments["fw_metadata"], arguments["aot_config"]
+    if meta.tokens or meta.num_graphsafe_rng_states or arguments.get("maybe_subclass_meta"):
+        raise ValueError("the graph has side effects, generators or tensor subclasses")
+    unset = ("fw_compiler", "bw_compiler", "inference_compiler", "partition_fn", "decompositions")
+    unset_too = ("aot_autograd_arg_pos_to_source", "cache_info", "precompile_backend_id")
+    fields = {field.name: None for field in dataclasses.fields(config) if field.name in unset + unset_too}
+    portable: dict[str, Any] = dict.fromkeys(("compiled_fw", "compiled_fw_func", "compiled_bw_func", "bw_compiler"))
+    portable |= {"entry": None, "try_save_cache_entry": None, "flat_args": []}
+    portable["aot_config"] = dataclasses.replace(config, **fields)
+    backward = None
+    if is_for_autograd:
+        info = arguments["lazy_backward_info"]
+        backward = info.bw_module, info.placeholder_list
+        rebuild, (body, *rest) = info.bw_module.__reduce__()  # compiled autograd traces the backward graph again
+        portable["lazy_backward_info"] = CachedAutogradLazyBackwardCompileInfo(
+            functools.partial(rebuild, body | {"meta": {}}, *rest)
+        )
+    return Wrapping(is_for_autograd, {name: portable.get(name, value) for name, value in arguments.items()}), backward

@@ -7,6 +7,7 @@ import torch
 
 
 def pytest_configure(config):
+    os.environ.setdefault("FLYBACK_GRAPH_CACHE", "0")  # so that each test sees its graphs traced and compiled
     if hasattr(config, "workerinput"):  # pytest-xdist's workers inherit the folder, and divide the cores.
         torch.set_num_threads(max(2, torch.get_num_threads() // config.workerinput["workercount"]))
         return

@@ -84,7 +84,13 @@ def test_public_names():
     declaring = {"Declaration", "Descriptor", "Float", "Integer", "Tensor", "Variant", "export"}
     assert {*flyback.triton.__all__} == declaring | {"cdiv", "max", "min", "multiprocessors", "symbols"}
     assert flyback.__version__ == importlib.metadata.version("flyback")
-    assert list(flyback.stats()) == ["kernel_launches", "fallback_calls", "kernels_built", "cache_hits"]
+    assert list(flyback.stats()) == [
+        "kernel_launches",
+        "fallback_calls",
+        "kernels_built",
+        "cache_hits",
+        "graph_cache_hits",
+    ]
 
 
 def test_doctor():
