@@ -13,8 +13,12 @@ _WIN, _LOSS, _PEER, _SHARED = "#1b7f79", "#d1603d", "#8d99ae", "#dde1e7"
 _INCHES_PER_BAR = 0.22
 
 
+def _has_bar(name: str) -> bool:
+    return name not in workloads.SWEEP + workloads.GENERATE
+
+
 def _draw_speed(axes: Any, title: str, rows: Rows) -> None:
-    speedups = {name: results.speedup(row) for name, row in rows.items() if not name.startswith("sweep_")}
+    speedups = {name: results.speedup(row) for name, row in rows.items() if _has_bar(name)}
     for y, speedup in enumerate(speedups.values()):
         if speedup is None:
             axes.text(1, y, " no figure", va="center", color=_LOSS)
@@ -46,7 +50,7 @@ def _draw_compile_time(axes: Any, title: str, rows: Rows) -> None:
 
 
 def draw(devices: dict[str, Rows], path: Path) -> None:
-    bars = max(sum(not name.startswith("sweep_") for name in rows) for rows in devices.values())
+    bars = max(sum(map(_has_bar, rows)) for rows in devices.values())
     models = max(sum(map(workloads.is_model, rows)) for rows in devices.values())
     heights = [0.8 + _INCHES_PER_BAR * bars, 1 + 2 * _INCHES_PER_BAR * models]
     # With the salt fixed and no date, the same results give the same file.

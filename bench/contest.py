@@ -10,11 +10,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import backends
 import workers
 from probes import Figures
 from workers import Failure, Worker
 
 _STEADY_TIMEOUT_SHARE = 0.2  # of the time that a compile may take, for requests that compile nothing
+_COMPILES_IN_GENERATE = 6
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Settings:
     rounds: int
     compiles: int
     timeout: float
+    times_compiles: bool
     profile: bool
     verbose: bool
 
@@ -46,6 +49,23 @@ def _outcome(name: str, entries: list[_Entry]) -> Outcome:
     return name, {entry.backend: entry.figures for entry in entries if entry.name == name}
 
 
+def _orders(entries: list[_Entry]) -> Iterator[list[_Entry]]:
+    """Every rotation, forwards and then backwards, so that even a few rounds put each backend in each place."""
+    rotations = [entries[first:] + entries[:first] for first in range(len(entries))]
+    return itertools.cycle(rotations + [order[::-1] for order in rotations])
+
+
+def _with_median_first_calls(runs: list[list[_Entry]]) -> list[_Entry]:
+    """The last run's entries, with any run's error."""
+    for repeats in zip(*runs, strict=True):
+        times = [entry.figures.pop("first_s") for entry in repeats if "first_s" in entry.figures]
+        last = repeats[-1]
+        if times and last.backend != "eager":
+            last.figures |= {"first_s": statistics.median(times), "first_s_runs": times}
+        last.figures |= next((entry.figures for entry in repeats if "error" in entry.figures), {})
+    return runs[-1]
+
+
 class Contest:
     """Workers are forked from this process, so it must never use CUDA, OpenMP or a compiler."""
 
@@ -54,6 +74,7 @@ class Contest:
         self._scratch = scratch
         self._serials = itertools.count()
         self._workers: list[Worker] = []
+        self._disk_is_warm = False
         # That module fixes the folder of Inductor's CPU headers on import, and forked workers would share it.
         header_folder_fixed = settings.device == "cpu" and "torch._inductor.codecache" in sys.modules
         self._start_method = "spawn" if header_folder_fixed else "fork"
@@ -74,10 +95,11 @@ class Contest:
         timed: Worker | None = None
         profiled: Worker | None = None
         caches = self._scratch / "kernels"
+        if self._settings.jobs > 1 and len(names) > 1:
+            self._fill_caches(names, caches)
         for name in names:
             timed = timed if timed and not timed.lost else self._start(caches)
-            backends = self._settings.backends + (["nothing"] if name == "tiny_call" else [])
-            entries = [_Entry(name, backend, timed) for backend in backends]
+            entries = [_Entry(name, backend, timed) for backend in self._timed_on(name)]
             self._ask(entries, "load", builds=True)
             self._ask(entries, "compile", builds=True)
             self._measure(entries)
@@ -86,6 +108,7 @@ class Contest:
                 self._profile([dataclasses.replace(e, worker=profiled) for e in entries if e.backend != "nothing"])
             for entry in entries:
                 entry.figures.pop("first_s", None)  # not from a fresh process
+            self._disk_is_warm = True
             yield _outcome(name, entries)
         self.close()
 
@@ -97,7 +120,7 @@ class Contest:
         for start in range(0, len(names), size):
             wave = names[start : start + size]
             entries = self._compile_repeatedly(wave)
-            timed = [entry for entry in entries if entry.backend in self._settings.backends]
+            timed = [entry for entry in entries if entry.backend in self._timed_on(entry.name)]
             for name in wave:
                 self._measure([entry for entry in timed if entry.name == name])
                 yield _outcome(name, entries)
@@ -106,16 +129,64 @@ class Contest:
                 for name in wave:
                     self._profile([entry for entry in timed if entry.name == name])
                     yield _outcome(name, entries)
+            if self._settings.times_compiles and "flyback" in self._settings.backends:
+                entries += self._start_warm([entry for entry in entries if entry.backend == "flyback"])
+                yield from (_outcome(name, entries) for name in wave)
+            self.close()
+
+    def run_generation(self, names: list[str]) -> Iterator[Outcome]:
+        """Each backend gets a fresh process and empty caches."""
+        if names:
+            self._read_compilers_from_disk()
+        for wave in [names] if self._settings.jobs > 1 else [[name] for name in names]:
+            entries = [_Entry(name, backend, self._start()) for name in wave for backend in self._settings.backends]
+            self._ask(entries, "load_generation", jobs=len(entries), builds=True)
+            self._ask(entries, "generate", jobs=self._settings.jobs, builds=True, patience=_COMPILES_IN_GENERATE)
+            yield from (_outcome(name, entries) for name in wave)
             self.close()
 
     def close(self) -> None:
         """Ends every worker and removes its caches."""
+        self._end_workers()
+        for worker in self._workers:
+            shutil.rmtree(worker.caches, ignore_errors=True)
+        self._workers.clear()
+
+    def _end_workers(self) -> None:
         for worker in self._workers:
             worker.kill()
         for worker in self._workers:
             worker.close()
-            shutil.rmtree(worker.caches, ignore_errors=True)
-        self._workers.clear()
+
+    def _timed_on(self, name: str) -> list[str]:
+        return backends.timed_on(name, self._settings.device, self._settings.backends)
+
+    def _fill_caches(self, names: list[str], caches: Path) -> None:
+        """Compiles on every core what will be timed alone. What fails here fails again there, and is reported then."""
+        pool = [self._start(caches) for _ in range(min(len(names), len(os.sched_getaffinity(0))))]
+        entries = [
+            _Entry(name, backend, worker)
+            for name, worker in zip(names, itertools.cycle(pool))
+            for backend in self._timed_on(name)
+            if backend not in ("eager", "nothing")
+        ]
+        self._ask(entries, "fill_caches", jobs=len(pool), builds=True)
+        self._end_workers()
+        for choice in caches.rglob("*.best_config"):  # Inductor chose these on a busy GPU, so let it choose again
+            choice.unlink()
+
+    def _start_warm(self, cold: list[_Entry]) -> list[_Entry]:
+        """First calls in new processes: flyback's on the caches that it filled, and that of Dynamo alone."""
+        runs = []
+        for _ in range(self._settings.compiles):
+            self._end_workers()
+            ours = [_Entry(entry.name, backends.WARM, self._start(entry.worker.caches)) for entry in cold]
+            theirs = [_Entry(entry.name, backends.DYNAMO_ALONE, self._start()) for entry in cold]
+            self._ask(ours + theirs, "load", jobs=2 * len(cold), builds=True)
+            for entries in (ours, theirs):
+                self._ask(entries, "compile", jobs=self._settings.jobs, builds=True)
+            runs.append(ours + theirs)
+        return _with_median_first_calls(runs)
 
     def _start(self, caches: Path | None = None) -> Worker:
         own = self._scratch / str(next(self._serials))
@@ -125,6 +196,9 @@ class Contest:
 
     def _read_compilers_from_disk(self) -> None:
         """A small compile that is thrown away, so that no backend's first model pays for a cold disk."""
+        if self._disk_is_warm or not self._settings.times_compiles:
+            return
+        self._disk_is_warm = True
         entries = [_Entry("tiny_call", backend, self._start()) for backend in ["aot_eager", *self._settings.backends]]
         for command in ("load", "compile"):
             self._ask(entries, command, jobs=len(entries), builds=True)
@@ -135,32 +209,35 @@ class Contest:
         for _ in range(self._settings.compiles):
             self.close()
             runs.append(self._compile_afresh(names))
-        for repeats in zip(*runs, strict=True):
-            times = [entry.figures.pop("first_s") for entry in repeats if "first_s" in entry.figures]
-            last = repeats[-1]
-            if times and last.backend != "eager":
-                last.figures |= {"first_s": statistics.median(times), "first_s_runs": times}
-            last.figures |= next((entry.figures for entry in repeats if "error" in entry.figures), {})
-        return runs[-1]
+        return _with_median_first_calls(runs)
 
     def _compile_afresh(self, names: list[str]) -> list[_Entry]:
-        backends = self._settings.backends
-        if backends != ["eager"]:
-            backends = list(dict.fromkeys(["aot_eager", *backends]))
+        baseline = ["aot_eager"] if self._settings.times_compiles and self._settings.backends != ["eager"] else []
         entries = []
         for name in names:
-            shared = self._start()  # eager compiles nothing, so it needs no process of its own
-            entries += [_Entry(name, b, shared if b in ("eager", "aot_eager") else self._start()) for b in backends]
+            started: dict[str, Worker] = {}
+            for backend in dict.fromkeys(baseline + self._timed_on(name)):
+                if backend == "eager" and baseline:  # it compiles nothing, so it needs no process of its own
+                    started[backend] = started["aot_eager"]
+                elif backend == backends.REDUCE_OVERHEAD and "inductor" in started:  # its kernels are the same
+                    started[backend] = self._start(started["inductor"].caches)
+                else:
+                    started[backend] = self._start()
+            entries += [_Entry(name, backend, worker) for backend, worker in started.items()]
         self._ask(entries, "load", jobs=len(entries), builds=True)
-        for backend in backends:  # one at a time, so that no backend's compilers slow another's
+        # One at a time, so that no backend's compilers slow another's.
+        for backend in dict.fromkeys(entry.backend for entry in entries):
             self._ask([e for e in entries if e.backend == backend], "compile", jobs=self._settings.jobs, builds=True)
+        for entry in entries:
+            if entry.backend == backends.REDUCE_OVERHEAD or not self._settings.times_compiles:
+                entry.figures.pop("first_s", None)
         return entries
 
     def _measure(self, entries: list[_Entry]) -> None:
         self._ask(entries, "calibrate")
         rounds_us: dict[str, list[float]] = {entry.backend: [] for entry in entries}
-        for order in itertools.islice(itertools.cycle(itertools.permutations(entries)), self._settings.rounds):
-            self._ask(list(order), "time_round")
+        for order in itertools.islice(_orders(entries), self._settings.rounds):
+            self._ask(order, "time_round")
             for entry in entries:
                 if "us" in entry.figures:
                     rounds_us[entry.backend].append(entry.figures.pop("us"))
@@ -175,11 +252,17 @@ class Contest:
         self._ask(entries, "profile", builds=True, vital=False)
 
     def _ask(
-        self, entries: list[_Entry], command: str, jobs: int = 1, builds: bool = False, vital: bool = True
+        self,
+        entries: list[_Entry],
+        command: str,
+        jobs: int = 1,
+        builds: bool = False,
+        vital: bool = True,
+        patience: int = 1,
     ) -> None:
         """Adds the replies to the entries' figures. An entry that fails a vital request is asked nothing more."""
         entries = [entry for entry in entries if "error" not in entry.figures]
-        timeout = self._settings.timeout * (1 if builds else _STEADY_TIMEOUT_SHARE)
+        timeout = self._settings.timeout * (patience if builds else _STEADY_TIMEOUT_SHARE)
         requests = [(entry.worker, (command, entry.name, entry.backend)) for entry in entries]
         for entry, reply in zip(entries, workers.ask(requests, jobs, timeout, with_children=builds), strict=True):
             if isinstance(reply, Failure):

@@ -28,7 +28,7 @@ def _load(folder: Path) -> tuple[dict[str, Rows], dict[str, Graphs]]:
         content = json.loads(path.read_text())
         kind, into = ("graphs", graphs) if "graphs" in content else ("rows", rows)
         into.setdefault(content["device"], {}).update(content[kind])
-    order = workloads.models(1) + workloads.models(16) + workloads.KERNELS + workloads.SWEEP
+    order = workloads.models_on("cuda") + workloads.KERNELS + workloads.SWEEP + workloads.GENERATE
     ordered = {d: {name: rows[d][name] for name in order if name in rows[d]} | rows[d] for d in _TITLES if d in rows}
     return ordered, graphs
 
@@ -54,6 +54,8 @@ def _device_section(device: str, rows: Rows) -> list[str]:
     for title, text in [
         ("Failures", "\n".join(f"- {p}" for name, row in rows.items() for p in tables.problems(name, row))),
         ("Compile time", tables.compile_time(rows)),
+        ("Warm first call", tables.warm_start(rows)),
+        ("`generate` from cold", tables.generation(rows)),
         ("Time per call", tables.speed(rows)),
         ("`tiny_call` above a backend that does nothing", _overheads(rows)),
         ("Summed kernel time (launches)", tables.gpu_work(rows)),

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+import backends
+
 Row = dict[str, Any]
 Rows = dict[str, Row]
 Graphs = dict[str, list[dict[str, Any]]]  # from scaling.py: for each shape of graph, the small and the large one
@@ -30,6 +32,16 @@ def merge(path: Path, device: str, rows: Rows) -> None:
     draft.replace(path)
 
 
+def peers(row: Row | None) -> dict[str, dict[str, Any]]:
+    """The figures that no change to flyback can move, less those that only mean something beside a run of its own."""
+    kept = ("us", "least_bytes", "peak_bytes", "peak_above_bytes", "launches", "kernel_us", "generate_s")
+    return {
+        backend: {key: figures[key] for key in kept if key in figures}
+        for backend, figures in (row["backends"] if row else {}).items()
+        if not backend.startswith("flyback") and figures.keys() & kept
+    }
+
+
 def figure(row: Row, backend: str, key: str) -> float | None:
     value: float | None = row["backends"].get(backend, {}).get(key)
     return value
@@ -46,6 +58,26 @@ def _excess(row: Row, backend: str, baseline: str, key: str) -> float | None:
 
 def speedup(row: Row, over: str = "inductor") -> float | None:
     return ratio(figure(row, over, "us"), figure(row, "flyback", "us"))
+
+
+def speedup_over_faster(row: Row) -> float | None:
+    """Over the faster of eager and Inductor."""
+    eager, inductor = speedup(row, "eager"), speedup(row)
+    return None if eager is None or inductor is None else min(eager, inductor)
+
+
+def dynamic_slowdown(row: Row) -> float | None:
+    return ratio(figure(row, backends.DYNAMIC, "us"), figure(row, "flyback", "us"))
+
+
+def warm_share(row: Row) -> float | None:
+    return ratio(figure(row, backends.WARM, "first_s"), figure(row, backends.DYNAMO_ALONE, "first_s"))
+
+
+def launches(row: Row) -> float | None:
+    """By flyback's own count, in which an op left to PyTorch is one."""
+    stats = row["backends"].get("flyback", {}).get("stats")
+    return None if stats is None else stats["kernel_launches"] + stats["fallback_calls"]
 
 
 def share(row: Row, key: str) -> float | None:
@@ -74,6 +106,10 @@ def overhead_us(row: Row, backend: str) -> float | None:
 def bytes_per_second(row: Row, backend: str) -> float | None:
     per_us = ratio(figure(row, backend, "least_bytes"), figure(row, backend, "us"))
     return None if per_us is None else per_us * 1e6
+
+
+def copy_share(row: Row) -> float | None:
+    return ratio(bytes_per_second(row, "flyback"), row["copy_bytes_per_s"])
 
 
 def growth(sizes: list[dict[str, Any]], key: str) -> float | None:

@@ -15,6 +15,7 @@ from pathlib import Path
 import isolation
 import results
 import tables
+import targets
 import workloads
 from contest import Contest, Settings
 
@@ -25,13 +26,17 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _parse() -> tuple[list[str], Settings, Path | None]:
+def _parse() -> tuple[list[str], Settings, Path | None, Path | None]:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="+", metavar="NAME", help="a workload, or kernels, models, sweep or all")
+    parser.add_argument(
+        "names", nargs="+", metavar="NAME", help="a workload, or kernels, models, sweep, generate or all"
+    )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--backends", nargs="+", default=["eager", "inductor", "flyback"], help="give it after NAME")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="merge the rows into this file")
-    parser.add_argument("--jobs", type=_positive, default=1, help="models that compile at once (default 1)")
+    parser.add_argument("--backends", nargs="+", help="give it after NAME (default eager inductor flyback)")
+    files = parser.add_mutually_exclusive_group()
+    files.add_argument("--json", type=Path, metavar="FILE", help="merge the rows into this file")
+    files.add_argument("--against", type=Path, metavar="FILE", help="run flyback alone, beside this file's peers")
+    parser.add_argument("--jobs", type=_positive, default=1, help="compiles that run at once (default 1)")
     parser.add_argument("--compiles", type=_positive, default=1, help="cold compiles of each model (default 1)")
     parser.add_argument("--rounds", type=_positive, help="timed rounds (default 42 on the CPU, 18 on the GPU)")
     parser.add_argument("--timeout", type=_positive, help="seconds for a compile (default 900 CPU, 150 GPU)")
@@ -40,8 +45,8 @@ def _parse() -> tuple[list[str], Settings, Path | None]:
     given = parser.parse_args()
     cuda = given.device == "cuda"
 
-    models = workloads.models(1) + (workloads.models(16) if cuda else [])
-    groups = {"kernels": workloads.KERNELS, "models": models, "sweep": workloads.SWEEP}
+    models = workloads.models_on(given.device)
+    groups = {"kernels": workloads.KERNELS, "models": models, "sweep": workloads.SWEEP, "generate": workloads.GENERATE}
     groups["all"] = list(itertools.chain(*groups.values()))
     names = list(dict.fromkeys(name for word in given.names for name in groups.get(word, [word])))
     any_model = rf"({'|'.join(workloads.MODEL_BASES)})_b[1-9]\d*(_train|_decode)?"
@@ -52,15 +57,18 @@ def _parse() -> tuple[list[str], Settings, Path | None]:
         parser.error("--rounds must be at least 2")
     settings = Settings(
         device=given.device,
-        backends=list(dict.fromkeys(given.backends)),
+        backends=list(
+            dict.fromkeys(given.backends or (["flyback"] if given.against else ["eager", "inductor", "flyback"]))
+        ),
         jobs=given.jobs,
         rounds=given.rounds or (18 if cuda else 42),
         compiles=given.compiles,
         timeout=given.timeout or (150 if cuda else 900),
+        times_compiles=not given.against,
         profile=given.profile and cuda,
         verbose=given.verbose,
     )
-    return names, settings, given.json
+    return names, settings, given.json, given.against
 
 
 def _import_for_workers(with_models: bool) -> None:
@@ -76,7 +84,9 @@ def _import_for_workers(with_models: bool) -> None:
     gc.freeze()  # or each collection walks all that was imported, and one that lands in a compile adds to its time
 
 
-def _run(contest: Contest, names: list[str], settings: Settings, path: Path | None) -> results.Rows:
+def _run(
+    contest: Contest, names: list[str], settings: Settings, path: Path | None, stored: results.Rows
+) -> results.Rows:
     start = time.monotonic()
     context: results.Row = contest.describe() | {
         "date": datetime.date.today().isoformat(),
@@ -87,13 +97,14 @@ def _run(contest: Contest, names: list[str], settings: Settings, path: Path | No
     rows: results.Rows = {}
     printed: set[str] = set()
     for name, figures in itertools.chain(
-        contest.run_kernels([name for name in names if not workloads.is_model(name)]),
+        contest.run_kernels([name for name in names if name in workloads.KERNELS + workloads.SWEEP]),
         contest.run_models([name for name in names if workloads.is_model(name)]),
+        contest.run_generation([name for name in names if name in workloads.GENERATE]),
     ):
-        row = rows[name] = context | {"backends": figures}
+        row = rows[name] = context | {"backends": results.peers(stored.get(name)) | figures}
         if path:
             results.merge(path, settings.device, {name: row})
-        # A model on the GPU arrives twice: once timed, and again profiled.
+        # A model arrives once it is timed, and again with each later figure.
         for text in [tables.line(name, row), *tables.problems(name, row), *tables.top_kernels(name, row)]:
             if text not in printed:
                 printed.add(text)
@@ -102,16 +113,19 @@ def _run(contest: Contest, names: list[str], settings: Settings, path: Path | No
 
 
 def main() -> int:
-    names, settings, path = _parse()
+    names, settings, path, against = _parse()
+    stored = results.read(against, settings.device) if against else {}
+    if against and not stored:
+        raise SystemExit(f"{against} holds no results")
     if path:
         results.read(path, settings.device)  # refuse an unfit file before any work is done
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with tempfile.TemporaryDirectory(prefix="flyback-bench-", ignore_cleanup_errors=True) as scratch:
         isolation.keep_caches_in(Path(scratch, "parent"))
-        _import_for_workers(any(map(workloads.is_model, names)))
+        _import_for_workers(not set(names) <= {*workloads.KERNELS, *workloads.SWEEP})
         contest = Contest(settings, Path(scratch))
         try:
-            rows = _run(contest, names, settings, path)
+            rows = _run(contest, names, settings, path, stored)
         finally:
             contest.close()
     for title, table in [
@@ -119,7 +133,10 @@ def main() -> int:
         ("Least bytes over time", tables.bandwidth),
         ("Kernel time (launches)", tables.gpu_work),
         ("Compile time", tables.compile_time),
+        ("Warm first call", tables.warm_start),
+        ("generate from cold", tables.generation),
         ("Time per call", tables.speed),
+        ("Targets", lambda rows: tables.markdown(targets.measured(settings.device, rows))),
     ]:
         if text := table(rows):
             print(f"\n{title}\n{text}")

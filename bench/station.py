@@ -1,26 +1,22 @@
 """What a worker process does: holds one workload, and compiles and measures it under one backend or several."""
 
 import gc
+import importlib
 import time
-from collections.abc import Callable
 from typing import Any
 
+import backends
 import checks
 import probes
 import torch
 import workloads
+from generation import Generation
 from probes import Call, Figures
 from torch.utils._pytree import tree_leaves
 
 _ROUND_SECONDS = {"cpu": 0.02, "cuda": 0.03}
 _LEAST_CALLS = {"cpu": 1, "cuda": 4}  # on a GPU, enough for the host to run ahead as it does in a real loop
 _NO_WARM_UP_SECONDS = 0.05  # a call this long hides the cost of waking the process
-
-
-def _do_nothing(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Callable[..., Any]:
-    """A backend that leaves only Dynamo's own cost in a call."""
-    result = graph(*inputs)
-    return lambda *_: result
 
 
 def _require_vector_code() -> None:
@@ -37,6 +33,7 @@ class Station:
         self._device = device
         self._name = ""
         self._work: workloads.Work | None = None
+        self._generation: Generation | None = None
         self._want: list[torch.Tensor] = []
         self._calls: dict[str, Call] = {}
         self._estimates: dict[str, float] = {}
@@ -61,6 +58,26 @@ class Station:
             self._name = name
         return {}
 
+    def fill_caches(self, name: str, backend: str) -> Figures:
+        """Compiles for another process, beside many that do the same."""
+        from torch._inductor import config
+
+        config.compile_threads = 1
+        self.load(name, backend)
+        self._bind(backend)()
+        return {}
+
+    def load_generation(self, name: str, _backend: str) -> Figures:
+        self._generation = Generation(name, self._device)
+        return {}
+
+    def generate(self, _name: str, backend: str) -> Figures:
+        assert self._generation
+        figures = self._generation.run(backend)
+        if backend == "inductor" and self._device == "cpu":
+            _require_vector_code()
+        return figures
+
     def compile(self, name: str, backend: str) -> Figures:
         """Times the first call. Later calls are checked too, as they may take another path, such as a replay."""
         gc.collect()
@@ -78,6 +95,8 @@ class Station:
             error = max(error, self._check(call(), backend))
         self._calls[backend] = call
         figures: Figures = {"first_s": round(first_s, 3), "relative_error": error}
+        if backend == backends.WARM:
+            figures["graph_cache_hits"] = importlib.import_module("flyback").stats()["graph_cache_hits"]
         if self._work and not workloads.is_model(name):
             figures["least_bytes"] = sum(tensor.nbytes for tensor in (*self._work[1], *self._want))
         return figures
@@ -117,8 +136,7 @@ class Station:
     def _bind(self, backend: str) -> Call:
         assert self._work
         fn, args = self._work
-        if backend != "eager":
-            fn = torch.compile(fn, backend=_do_nothing if backend == "nothing" else backend, dynamic=False)
+        fn = backends.compiled(fn, backend)
 
         def train() -> Any:
             loss = fn(*args)

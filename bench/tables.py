@@ -1,5 +1,6 @@
 """Rows as text: a line for a workload, and Markdown tables that also read well in a terminal."""
 
+import backends
 import results
 import workloads
 from results import Graphs, Row, Rows, figure
@@ -26,7 +27,9 @@ def markdown(records: list[dict[str, str]]) -> str:
 
 
 def _backends(rows: Rows) -> list[str]:
-    return list(dict.fromkeys(backend for row in rows.values() for backend in row["backends"]))
+    """Less those of the warm first call, which has its own table."""
+    found = dict.fromkeys(backend for row in rows.values() for backend in row["backends"])
+    return [backend for backend in found if backend not in (backends.WARM, backends.DYNAMO_ALONE)]
 
 
 def _time(row: Row, backend: str) -> str:
@@ -39,7 +42,11 @@ def speed(rows: Rows) -> str:
             {"workload": name}
             | {f"{backend} µs": _time(row, backend) for backend in _backends(rows)}
             | {f"vs {peer}": show(results.speedup(row, peer), "{:.2f}x") for peer in ("eager", "inductor")}
+            | {"vs reduce-overhead": show(results.speedup(row, backends.REDUCE_OVERHEAD), "{:.2f}x")}
+            | {"vs combos": show(results.speedup(row, backends.COMBOS), "{:.2f}x")}
+            | {"dynamic over static": show(results.dynamic_slowdown(row))}
             for name, row in rows.items()
+            if name not in workloads.GENERATE
         ]
     )
 
@@ -54,7 +61,37 @@ def compile_time(rows: Rows) -> str:
             | {"own share": show(results.compile_share(row)), "first share": show(results.share(row, "first_s"))}
             | {"jobs": str(row["jobs"])}
             for name, row in rows.items()
-            if workloads.is_model(name)
+            if workloads.is_model(name) and any("first_s" in figures for figures in row["backends"].values())
+        ]
+    )
+
+
+def warm_start(rows: Rows) -> str:
+    return markdown(
+        [
+            {
+                "model": name,
+                '`backend="eager"` s': show(figure(row, backends.DYNAMO_ALONE, "first_s")),
+                "flyback s": show(figure(row, backends.WARM, "first_s")),
+                "ratio": show(results.warm_share(row)),
+                "graph cache hits": show(figure(row, backends.WARM, "graph_cache_hits"), "{:g}"),
+                "jobs": str(row["jobs"]),
+            }
+            for name, row in rows.items()
+            if backends.WARM in row["backends"]
+        ]
+    )
+
+
+def generation(rows: Rows) -> str:
+    return markdown(
+        [
+            {"workload": name}
+            | {f"{backend} s": show(figure(row, backend, "generate_s"), "{:.1f}") for backend in _backends(rows)}
+            | {"share": show(results.share(row, "generate_s"))}
+            | {"graphs": show(figure(row, "flyback", "graphs"), "{:g}"), "jobs": str(row["jobs"])}
+            for name, row in rows.items()
+            if name in workloads.GENERATE
         ]
     )
 
@@ -71,6 +108,7 @@ def memory(rows: Rows) -> str:
             | {"total share": show(results.share(row, "peak_bytes"))}
             | {"above share": show(results.share_above(row))}
             for name, row in rows.items()
+            if name not in workloads.GENERATE
         ]
     )
 
@@ -81,7 +119,11 @@ def gpu_work(rows: Rows) -> str:
         return _MISSING if launches is None else f"{figure(row, backend, 'kernel_us'):.1f} ({launches:g})"
 
     return markdown(
-        [{"workload": name} | {f"{b} µs": work(row, b) for b in _backends(rows)} for name, row in rows.items()]
+        [
+            {"workload": name} | {f"{b} µs": work(row, b) for b in _backends(rows)}
+            for name, row in rows.items()
+            if any("launches" in figures for figures in row["backends"].values())
+        ]
     )
 
 
@@ -91,8 +133,9 @@ def bandwidth(rows: Rows) -> str:
             {"workload": name}
             | {f"{b} TB/s": show(results.bytes_per_second(row, b), scale=1e-12) for b in _backends(rows)}
             | {"copy TB/s": show(row["copy_bytes_per_s"], scale=1e-12)}
+            | {"flyback over copy": show(results.copy_share(row))}
             for name, row in rows.items()
-            if row["machine"]["gpu"] and not workloads.is_model(name) and name not in workloads.LAUNCH_BOUND
+            if row["machine"]["gpu"] and name in workloads.LARGE + workloads.SWEEP
         ]
     )
 
@@ -144,6 +187,8 @@ def line(name: str, row: Row) -> str:
             words.append("failed" if "error" in figures else f"{figures['us']:.1f}µs")
         if "first_s" in figures:
             words.append(f"first {figures['first_s']:.1f}s")
+        if "generate_s" in figures:
+            words.append(f"{figures['generate_s']:.1f}s")
         if figures.get("stats", {}).get("fallback_calls"):
             words.append(f"{figures['stats']['fallback_calls']:g} fallbacks")
         parts.append(" ".join(words))

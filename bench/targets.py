@@ -1,16 +1,17 @@
 """The project's speed targets, and whether the results meet them."""
 
+import functools
+import math
 import statistics
 from collections.abc import Callable
 
+import backends
 import results
 import workloads
 from results import Graphs, Row, Rows
 
 Record = dict[str, str]
 Values = dict[str, float | None]
-
-_KERNELS = [name for name in workloads.KERNELS if not workloads.draws_random_numbers(name)]
 
 
 def values_of(rows: Rows, names: list[str], measure: Callable[[Row], float | None]) -> Values:
@@ -57,27 +58,73 @@ def _overhead_share(row: Row) -> float | None:
     return results.ratio(results.overhead_us(row, "flyback"), results.overhead_us(row, "inductor"))
 
 
-def on_device(device: str, rows: Rows) -> list[Record]:
-    least_speedups = {1: 1.3, 16: 0.97} if device == "cuda" else {1: 0.97}  # by batch size
-    models = [name for batch in least_speedups for name in workloads.models(batch)]
-    kernels = values_of(rows, _KERNELS, results.speedup)
-    compiles = values_of(rows, models, results.compile_share)
-    overhead = values_of(rows, ["tiny_call"], _overhead_share)
-    peaks = values_of(rows, workloads.KERNELS + models, lambda row: results.share(row, "peak_bytes"))
-    peaks_above = values_of(rows, models, results.share_above)
-    speedups = {batch: values_of(rows, workloads.models(batch), results.speedup) for batch in least_speedups}
-    return [
-        each("Compile time of each model, share of Inductor's", compiles, 0.2, at_most=True),
-        _mean("Kernel workloads, geometric mean of speed over Inductor's", kernels, 1.0),
-        each("Each kernel workload, speed over Inductor's", kernels, 0.85, at_most=False),
-        each("`tiny_call` above a backend that does nothing, share of Inductor's", overhead, 0.5, at_most=True),
-        *(
-            each(f"Models at batch {batch}, speed over Inductor's", speedups[batch], least, at_most=False)
-            for batch, least in least_speedups.items()
-        ),
-        each("Peak memory, share of Inductor's", peaks, 1.05, at_most=True),
-        each("Models' peak memory above weights and inputs, share of Inductor's", peaks_above, 1.05, at_most=True),
+def _near_the_limit(rows: Rows) -> Record:
+    """Each workload must come near the copy rate, or else be well ahead of Inductor."""
+    shares = values_of(rows, workloads.MEMORY_BOUND, results.copy_share)
+    speedups = values_of(rows, workloads.MEMORY_BOUND, results.speedup)
+    misses = [
+        f"{name} {share:.3f} and {speedups[name] or math.nan:.2f}x"
+        for name, share in _known(shares).items()
+        if share < 0.9 and (speedups[name] or 0) < 1.2
     ]
+    return each("Each large memory-bound workload, share of the copy rate", shares, 0.9, at_most=False) | {
+        "target": "at least 0.9, or 1.2x Inductor",
+        "result": _verdict(shares, f"**missed**: {', '.join(misses)}" if misses else ""),
+    }
+
+
+def _on_gpu(rows: Rows) -> list[Record]:
+    def least(what: str, names: list[str], bound: float, over: str = "inductor") -> Record:
+        return each(what, values_of(rows, names, lambda row: results.speedup(row, over)), bound, at_most=False)
+
+    small_models = workloads.models(1) + workloads.DECODE
+    sweep = values_of(rows, workloads.SWEEP, results.speedup)
+    dynamic = values_of(rows, workloads.LARGE, results.dynamic_slowdown)
+    return [
+        _near_the_limit(rows),
+        least("Each large memory-bound workload, speed over Inductor's", workloads.MEMORY_BOUND, 0.97),
+        least("`linear_gelu`, speed over Inductor's", ["linear_gelu"], 0.85),
+        _mean("The sweep, geometric mean of speed over Inductor's", sweep, 1.2),
+        each("Each of the sweep, speed over Inductor's", sweep, 0.9, at_most=False),
+        each("`many_rand`, launches", values_of(rows, ["many_rand"], results.launches), 1, at_most=True),
+        least("`many_rand`, speed over Inductor's", ["many_rand"], 3),
+        least("`many_rand`, speed over Inductor's with combo kernels", ["many_rand"], 1, backends.COMBOS),
+        least("Models at batch 1, decoding too, speed over Inductor's", small_models, 2),
+        least("The same, over Inductor's `reduce-overhead`", small_models, 1.1, backends.REDUCE_OVERHEAD),
+        least("Models at batch 16, speed over Inductor's", workloads.models(16), 0.97),
+        each("Each large kernel workload, time with dynamic sizes over static", dynamic, 1.05, at_most=True),
+    ]
+
+
+def _on_cpu(rows: Rows) -> list[Record]:
+    kernels = values_of(rows, workloads.LARGE, results.speedup_over_faster)
+    models = values_of(rows, workloads.models(1), results.speedup)
+    return [
+        _mean("Large kernel workloads, geometric mean of speed over the faster of eager and Inductor", kernels, 1.1),
+        each("Each large kernel workload, speed over the faster of the two", kernels, 0.95, at_most=False),
+        each("Models at batch 1, speed over Inductor's", models, 0.97, at_most=False),
+    ]
+
+
+def on_device(device: str, rows: Rows) -> list[Record]:
+    def most(what: str, names: list[str], measure: Callable[[Row], float | None], bound: float) -> Record:
+        return each(what, values_of(rows, names, measure), bound, at_most=True)
+
+    models = workloads.models_on(device)
+    generate_share, peak_share = (functools.partial(results.share, key=key) for key in ("generate_s", "peak_bytes"))
+    return [
+        *(_on_gpu(rows) if device == "cuda" else _on_cpu(rows)),
+        most("`generate` from cold, share of Inductor's time", workloads.GENERATE, generate_share, 0.5),
+        most("Compile time of each model, share of Inductor's", models, results.compile_share, 0.1),
+        most('Warm first call of each model, over that of `backend="eager"`', models, results.warm_share, 1.2),
+        most("`tiny_call` above a backend that does nothing, share of Inductor's", ["tiny_call"], _overhead_share, 0.5),
+        most("Peak memory, share of Inductor's", workloads.KERNELS + models, peak_share, 1.05),
+        most("Models' peak memory above weights and inputs, share of Inductor's", models, results.share_above, 1.05),
+    ]
+
+
+def measured(device: str, rows: Rows) -> list[Record]:
+    return [record for record in on_device(device, rows) if record["measured"] != "-"]
 
 
 def on_scaling(graphs: Graphs) -> list[Record]:

@@ -2,6 +2,7 @@
 
 Names: those in KERNELS and SWEEP, and models as BASE_bBATCH[_train|_decode], where BASE is gpt2,
 bert, llama, vit or resnet. A _train function returns the loss; _decode is one token after 512.
+generation.py runs those in GENERATE.
 """
 
 from collections.abc import Callable
@@ -73,34 +74,39 @@ def _sweep(name: str, device: str, dtype: torch.dtype) -> Work:
     return _SWEEP_OPS[op], tuple(torch.randn(s, device=device, dtype=dtype) for s in [(rows, columns), (columns,)])
 
 
+def new_model(base: str, device: str, for_loss: bool = False) -> Any:
+    import transformers as hf
+
+    with torch.device(device):
+        if base == "gpt2":
+            return hf.GPT2LMHeadModel(hf.GPT2Config(use_cache=False))
+        if base == "bert":
+            return hf.BertForMaskedLM(hf.BertConfig()) if for_loss else hf.BertModel(hf.BertConfig())
+        if base == "llama":
+            return hf.LlamaForCausalLM(
+                hf.LlamaConfig(
+                    hidden_size=1024,
+                    intermediate_size=2816,
+                    num_hidden_layers=16,
+                    num_attention_heads=16,
+                    num_key_value_heads=4,
+                    use_cache=False,
+                )
+            )
+        if base == "vit":
+            return hf.ViTForImageClassification(hf.ViTConfig(num_labels=1000))  # type: ignore[call-arg]
+        if base == "resnet":
+            return hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000))  # type: ignore[call-arg]
+    raise KeyError(base)
+
+
 def _model(name: str, device: str, dtype: torch.dtype) -> Work:
     import transformers as hf
 
     base, size, *use = name.split("_")
     batch = int(size.removeprefix("b"))
     length = 128 if batch == 1 and use != ["decode"] else 512
-    model: Any
-    if base == "gpt2":
-        model = hf.GPT2LMHeadModel(hf.GPT2Config(use_cache=False))
-    elif base == "bert":
-        model = hf.BertForMaskedLM(hf.BertConfig()) if use else hf.BertModel(hf.BertConfig())
-    elif base == "llama":
-        model = hf.LlamaForCausalLM(
-            hf.LlamaConfig(
-                hidden_size=1024,
-                intermediate_size=2816,
-                num_hidden_layers=16,
-                num_attention_heads=16,
-                num_key_value_heads=4,
-                use_cache=False,
-            )
-        )
-    elif base == "vit":
-        model = hf.ViTForImageClassification(hf.ViTConfig(num_labels=1000))  # type: ignore[call-arg]
-    elif base == "resnet":
-        model = hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000))  # type: ignore[call-arg]
-    else:
-        raise KeyError(name)
+    model = new_model(base, device, for_loss=bool(use))
     if base in ("vit", "resnet"):
         x = torch.randn(batch, 3, 224, 224, device=device, dtype=dtype)
         labels = torch.randint(1000, (batch,), device=device)
@@ -133,6 +139,10 @@ def _model(name: str, device: str, dtype: torch.dtype) -> Work:
 KERNELS = list(_kernels("cpu", torch.float32))
 SWEEP = [f"sweep_{op}_{rows}x{columns}" for op in _SWEEP_OPS for rows, columns in _SWEEP_SHAPES]
 LAUNCH_BOUND = {"many_rand", "tiny_call"}
+LARGE = [name for name in KERNELS if name not in LAUNCH_BOUND]
+MEMORY_BOUND = [name for name in LARGE if name != "linear_gelu"]
+DECODE = ["gpt2_b1_decode", "llama_b1_decode"]
+GENERATE = ["gpt2_generate", "llama_generate"]
 MODEL_BASES = ["gpt2", "bert", "llama", "vit", "resnet"]
 
 
@@ -140,16 +150,24 @@ def models(batch: int) -> list[str]:
     return [f"{base}_b{batch}" for base in MODEL_BASES]
 
 
+def models_on(device: str) -> list[str]:
+    return models(1) + (DECODE + models(16) if device == "cuda" else [])
+
+
 def is_model(name: str) -> bool:
-    return name not in KERNELS and not name.startswith("sweep_")
+    return name not in KERNELS + GENERATE and not name.startswith("sweep_")
 
 
 def draws_random_numbers(name: str) -> bool:
     return name in ("dropout_add", "many_rand") or name.endswith("_train")
 
 
+def dtype_on(device: str) -> torch.dtype:
+    return torch.bfloat16 if device == "cuda" else torch.float32
+
+
 def build(name: str, device: str) -> Work:
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    dtype = dtype_on(device)
     torch.manual_seed(0)
     if name in KERNELS:
         return _kernels(device, dtype)[name]()
