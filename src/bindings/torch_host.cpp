@@ -1,9 +1,11 @@
 #include "bindings/torch_host.h"
 
+#include <algorithm>
 #include <exception>
 #include <string>
 #include <utility>
 
+#include "bindings/torch_random.h"
 #include "support/error.h"
 
 namespace flyback {
@@ -279,6 +281,11 @@ void TorchHost::release(HostValue value) noexcept {
 
 void TorchHost::call(const HostCall& call, std::span<const HostValue> operands, std::span<HostValue> results) {
   lock();
+  if (std::holds_alternative<ReserveRandom>(call.routine)) {
+    std::ranges::transform(reserve_random(cuda_device_, read_integer(operands[0]).value()), results.begin(),
+                           [&](std::int64_t result) { return make_integer(result); });
+    return;
+  }
   use_plain_ops();
   const nb::object result = (*(*callees_)[call.callee])([&](std::size_t index) { return to_python(operands[index]); });
   if (results.empty()) return;

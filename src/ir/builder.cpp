@@ -112,11 +112,12 @@ Node GraphBuilder::like(NodeKind kind, NodeId x) const {
 
 NodeId GraphBuilder::input(const Buffer& buffer) { return append(in_buffer(NodeKind::Input, buffer)); }
 
-NodeId GraphBuilder::call(Call call, Device device, std::vector<NodeId> reads) {
+NodeId GraphBuilder::call(Call call, Device device, std::vector<NodeId> reads, bool is_fresh) {
   Node node = make(NodeKind::Call, DType::Other, device, {});
   std::ranges::sort(reads);
   reads.erase(std::unique(reads.begin(), reads.end()), reads.end());
   node.operands = std::move(reads);
+  node.is_fresh = is_fresh;
   node.call = std::make_shared<const Call>(std::move(call));
   return append(std::move(node));
 }
@@ -169,6 +170,13 @@ NodeId GraphBuilder::index(Expr value, Device device, Shape sizes) {
   Node node = make(NodeKind::Index, DType::Int64, device, std::move(sizes));
   node.index = {std::move(value)};
   return share(std::move(node));
+}
+
+NodeId GraphBuilder::random(const Draw& draw, DType dtype, Shape sizes, Expr position) {
+  Node node = make(NodeKind::Random, dtype, Device::Cuda, std::move(sizes));
+  node.index = {std::move(position)};
+  node.draw = std::make_shared<const Draw>(draw);
+  return append(std::move(node));
 }
 
 std::optional<Expr> GraphBuilder::as_index(NodeId x, int depth) const {

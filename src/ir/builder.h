@@ -22,7 +22,7 @@ class GraphBuilder {
 
   // Never shared. A call names its Results by id, so they must follow it at once.
   NodeId input(const Buffer& buffer);
-  NodeId call(Call call, Device device, std::vector<NodeId> reads);
+  NodeId call(Call call, Device device, std::vector<NodeId> reads, bool is_fresh = false);
   NodeId result(NodeId call, const Buffer& buffer, std::span<const NodeId> aliases = {});
   NodeId result_in_place(NodeId call, NodeId store);
   NodeId fresh_store(NodeId value, std::vector<Expr> strides);
@@ -32,6 +32,7 @@ class GraphBuilder {
   NodeId constant(Scalar value, DType dtype, Device device, Shape sizes);
   NodeId undefined(DType dtype, Device device, Shape sizes);
   NodeId index(Expr value, Device device, Shape sizes);
+  NodeId random(const Draw& draw, DType dtype, Shape sizes, Expr position);
   NodeId map(Op op, std::vector<NodeId> operands);
   NodeId cast(NodeId x, DType dtype);
   NodeId relax(NodeId x, DType dtype);

@@ -12,6 +12,7 @@
 #include <variant>
 #include <vector>
 
+#include "ir/draw.h"
 #include "ir/op.h"
 #include "plan/plan.h"
 
@@ -28,6 +29,7 @@ enum class NodeKind : std::uint8_t {
   Constant,   // `value` everywhere
   Undefined,  // any values: the base of Scatters that write all of it
   Index,      // the i64 value of index[0]
+  Random,     // what `draw` gives at the position index[0]; only on a GPU
   Map,        // `op` on operands of the node's shape
   Cast,       // operand 0 as `dtype`; a half-precision operand and result are both rounded
   Relax,      // operand 0 between a half-precision type and float32, in either direction, with no need to round
@@ -65,7 +67,9 @@ struct Node {
   bool wraps = false;
   bool accumulates = false;
   bool in_place = false;  // of a Result: it is operand 1, a Store that only its Call uses, as the call leaves it
+  bool is_fresh = false;  // of a Call: though it is a fallback, it keeps no hold on its results
   std::shared_ptr<const Call> call;
+  std::shared_ptr<const Draw> draw;
 
   int origin = -1;  // the ATen node that this came from
 

@@ -11,8 +11,8 @@
 namespace flyback {
 
 // A Map goes by its op's name, and a Call by "matmul" or "call".
-inline constexpr std::array<std::string_view, 18> kNodeKinds{
-    "input", "result",  "store",  "constant",    "undefined", "index", "map",     "cast", "relax",
+inline constexpr std::array<std::string_view, 19> kNodeKinds{
+    "input", "result",  "store",  "constant",    "undefined", "index", "random",  "map",  "cast",  "relax",
     "view",  "strided", "select", "check_index", "reduce",    "scan",  "scatter", "call", "update"};
 static_assert(kNodeKinds.size() == static_cast<std::size_t>(NodeKind::Update) + 1);
 

@@ -270,6 +270,8 @@ class GraphInterpreter {
       case NodeKind::Undefined:
         return is_float(node.dtype) ? Scalar(std::numeric_limits<double>::quiet_NaN()) : Scalar(std::int64_t{0});
       case NodeKind::Index: return index_at(node, at, 0)[0];
+      case NodeKind::Random:
+        return evaluate_draw(*node.draw, node.dtype, index_at(node, at, 0)[0], [&](const Expr& e) { return size(e); });
       case NodeKind::Map: return map(node, at);
       case NodeKind::Cast: return convert(rounded(node.operands[0], at), node.dtype);
       case NodeKind::Relax: return element(node.operands[0], at);

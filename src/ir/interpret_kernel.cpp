@@ -149,6 +149,9 @@ class KernelInterpreter {
       case InstrKind::Constant: return instr.value;
       case InstrKind::Index: return evaluate(instr.index);
       case InstrKind::Test: return std::int64_t{evaluate(instr.index) >= 0};
+      case InstrKind::Random:
+        return evaluate_draw(*instr.draw, instr.type, evaluate(instr.index),
+                             [&](const Expr& e) { return evaluate(e); });
       case InstrKind::Load:
         if (!holds) return convert(std::int64_t{0}, instr.type);
         return decode(element(instr.buffer, instr.storage, instr.index), instr.storage);

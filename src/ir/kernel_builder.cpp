@@ -20,7 +20,7 @@ bool same(const Instr& a, const Instr& b) {
   const auto fields = [](const Instr& i) {
     return std::tie(i.kind, i.type, i.operands, i.op, i.reduction, i.storage, i.buffer, i.wraps, i.index, i.guard);
   };
-  return fields(a) == fields(b) && same_bits(a.value, b.value);
+  return fields(a) == fields(b) && same_bits(a.value, b.value) && same_draw(a.draw.get(), b.draw.get());
 }
 
 Instr make(InstrKind kind, DType type, std::vector<int> operands = {}) {

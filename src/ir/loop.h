@@ -5,9 +5,11 @@
 // five compute types: bool, i32, i64, f32 and f64.
 #pragma once
 
+#include <memory>
 #include <string>
 #include <vector>
 
+#include "ir/draw.h"
 #include "ir/op.h"
 #include "plan/expr.h"
 #include "plan/target.h"
@@ -25,6 +27,7 @@ enum class InstrKind : std::uint8_t {
   Constant,      // `value`
   Index,         // the i64 value of `index`
   Test,          // whether `index` >= 0
+  Random,        // what `draw` gives at the position `index`; only in GPU kernels
   Load,          // the `storage` element at `index` of `buffer`; 0 where the guard fails
   Apply,         // `op`
   Convert,       // operand 0 as `type`, as in C; a float out of an integer's range gives an unspecified value
@@ -48,6 +51,7 @@ struct Instr {
   bool wraps = false;
   Expr index;
   std::vector<Expr> guard;  // holds where all are >= 0; where it fails, `index` may be anything and is not accessed
+  std::shared_ptr<const Draw> draw;
 };
 
 // Rounds `value` to `storage` and writes it, or if `accumulates` combines it by `reduction` with what is there. A write

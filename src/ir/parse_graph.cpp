@@ -93,6 +93,11 @@ class GraphParser {
         node.strides = line.accept("strides") ? exprs(line, sizes_) : contiguous_strides(node.sizes);
         break;
       case NodeKind::Constant: node.value = line.scalar(node.dtype); break;
+      case NodeKind::Random:
+        node.draw = std::make_shared<const Draw>(line.draw(sizes_));
+        line.expect("at");
+        node.index = {line.expr(scope)};
+        break;
       case NodeKind::Index:
       case NodeKind::Strided:
         if (!node.operands.empty()) line.expect("at");
@@ -145,6 +150,7 @@ class GraphParser {
       call.is_library = line.accept("library");
       node.call = std::make_shared<const Call>(std::move(call));
     }
+    node.is_fresh = line.accept("fresh");
     node.operands = line.accept("reads") ? node_ids(line) : nodes_read_by(*node.call);
     read_origin(line, node);
     line.expect_end();

@@ -76,6 +76,11 @@ class KernelParser {
       case InstrKind::Constant: instr.value = line.scalar(instr.type); return;
       case InstrKind::Index: instr.index = line.expr(scope_); return;
       case InstrKind::Test: instr.index = line.condition(scope_); return;
+      case InstrKind::Random:
+        instr.draw = std::make_shared<const Draw>(line.draw(scope_));
+        line.expect("at");
+        instr.index = line.expr(scope_);
+        return;
       case InstrKind::Load:
         instr.storage = line.accept_dtype().value_or(instr.type);
         read_place(line, instr.buffer, instr.index);

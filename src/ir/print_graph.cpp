@@ -27,6 +27,7 @@ struct SymbolFinder {
   void operator()(const MatMul& call) { all(call.out, call.a, call.b, call.bias.value_or(TensorRef{})); }
   void operator()(const Node& node) {
     all(node.sizes, node.strides, node.index);
+    if (node.draw) found.add(*node.draw);
     if (node.call) std::visit(*this, *node.call);
   }
 
@@ -59,6 +60,7 @@ std::string definition(const Node& node, const CallPrinter& calls) {
           node.strides == contiguous_strides(node.sizes) ? "" : concat(" strides [", join(node.strides), ']'));
     case NodeKind::Constant: return concat(name, ' ', scalar_text(node.value, node.dtype));
     case NodeKind::Index: return concat(name, operands, operands.empty() ? " " : " at ", index);
+    case NodeKind::Random: return concat(name, ' ', node.draw ? to_string(*node.draw) : "", " at ", index);
     case NodeKind::Map: return concat(node.op, operands);
     case NodeKind::View:
     case NodeKind::Scatter:
@@ -72,6 +74,7 @@ std::string definition(const Node& node, const CallPrinter& calls) {
     case NodeKind::Call:
       if (!node.call) break;
       return concat(std::visit([&](const auto& call) { return calls.text(call); }, *node.call),
+                    node.is_fresh ? " fresh" : "",
                     node.operands == nodes_read_by(*node.call) ? "" : " reads" + operands);
     case NodeKind::Undefined:
     case NodeKind::Cast:

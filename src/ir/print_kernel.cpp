@@ -14,6 +14,7 @@ std::string definition(const Instr& instr) {
     case InstrKind::Constant: return concat(name, ' ', scalar_text(instr.value, instr.type));
     case InstrKind::Index: return concat(name, ' ', instr.index);
     case InstrKind::Test: return concat(name, ' ', instr.index, " >= 0");
+    case InstrKind::Random: return concat(name, ' ', instr.draw ? to_string(*instr.draw) : "", " at ", instr.index);
     case InstrKind::Load:
       return concat(name, instr.storage == instr.type ? "" : concat(' ', instr.storage), " b", instr.buffer, '[',
                     instr.index, ']');
@@ -41,6 +42,7 @@ std::string to_string(const Kernel& kernel) {
   }
   for (int id = 0; const Instr& instr : kernel.body) {
     symbols.add(instr.index);
+    if (instr.draw) symbols.add(*instr.draw);
     text += concat('v', id++, ": ", instr.type, " = ", definition(instr));
     for (std::string_view separator = " if "; const Expr& condition : instr.guard) {
       symbols.add(condition);

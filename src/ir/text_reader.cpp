@@ -178,6 +178,19 @@ Reduction LineReader::reduction() {
   fail_expected("a reduction");
 }
 
+Draw LineReader::draw(const Scope& scope) {
+  const std::optional<std::size_t> distribution = accept_one_of(kDistributions);
+  if (!distribution) fail_expected("a distribution");
+  Draw draw;
+  draw.distribution = static_cast<Distribution>(*distribution);
+  if (accept("below")) draw.range = integer();
+  if (accept("widest")) draw.widest = small_integer();
+  for (const auto& [name, member] : kDrawSizes) {
+    if (accept(name)) draw.*member = expr(scope);
+  }
+  return draw;
+}
+
 Expr LineReader::expr(const Scope& scope) {
   Expr sum = term(scope);
   while (next_is("+") || (next_is("-") && !next_is("->"))) {

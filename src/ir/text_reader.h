@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "ir/draw.h"
 #include "ir/op.h"
 #include "plan/expr.h"
 #include "plan/target.h"
@@ -59,6 +60,7 @@ class LineReader {
   DType dtype();
   Reduction reduction();
 
+  Draw draw(const Scope& scope);
   Expr expr(const Scope& scope);
   Expr condition(const Scope& scope);  // "a >= b" or "a < b", as an expression that is >= 0 where it holds
 

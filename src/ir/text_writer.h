@@ -5,6 +5,7 @@
 #include <map>
 #include <string>
 
+#include "ir/draw.h"
 #include "ir/op.h"
 #include "plan/expr.h"
 
@@ -17,6 +18,9 @@ std::string scalar_text(const Scalar& value, DType dtype);
 class SymbolDeclarations {
  public:
   void add(const Expr& e);
+  void add(const Draw& draw) {
+    for (const DrawSize& size : kDrawSizes) add(draw.*size.member);
+  }
   [[nodiscard]] int count() const { return lines_.empty() ? 0 : lines_.rbegin()->first + 1; }
   [[nodiscard]] std::string text() const;
 

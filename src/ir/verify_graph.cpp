@@ -269,6 +269,12 @@ class GraphVerifier {
       case NodeKind::Index:
         require(node.dtype == DType::Int64, "the result has the wrong type");
         return check_index(node, 0, 1, node.sizes);
+      case NodeKind::Random:
+        check_arity(node, 0);
+        require(node.device == Device::Cuda, "only a GPU draws");
+        require_no(draw_fault(node.draw.get(), node.dtype));
+        for (const DrawSize& size : kDrawSizes) check_size(*node.draw.*size.member);
+        return check_index(node, 0, 1, node.sizes);
       case NodeKind::Map:
         check_arity(node, static_cast<std::size_t>(info(node.op).arity));
         for (const NodeId id : node.operands) check_shape(node, graph_[id]);

@@ -103,6 +103,9 @@ class KernelVerifier {
         return require(is_representable(instr.value, instr.type), "the value is not one of its type");
       case InstrKind::Index: return require(instr.type == DType::Int64, "the result has the wrong type");
       case InstrKind::Test: return require(instr.type == DType::Bool, "the result has the wrong type");
+      case InstrKind::Random:
+        require(kernel_.device == Device::Cuda, "only GPU kernels draw");
+        return require_no(draw_fault(instr.draw.get(), instr.type));
       case InstrKind::Load: use(instr.buffer, instr.storage, instr.type).is_read = true; return;
       case InstrKind::Apply: return require_no(op_type_fault(instr.op, instr.type, type_of));
       case InstrKind::Convert: return;

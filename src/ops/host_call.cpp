@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "ops/random.h"
+
 namespace flyback {
 namespace {
 
@@ -87,8 +89,9 @@ void add_host_call(Tensors& tensors, int position, bool is_library) {
     if (tensors[value].device == Device::Cuda) device = Device::Cuda;
     tensors.learn_symbols(value);
   }
-  const NodeId id = builder.call(std::move(call), device, std::move(reads));
+  const NodeId id = builder.call(std::move(call), device, std::move(reads), is_random_op(node.op));
   for (int value : bound) define_result(tensors, value, id, held);
+  tensors.random().note_host_call(node, is_library);
 }
 
 }  // namespace flyback

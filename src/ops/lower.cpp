@@ -6,7 +6,9 @@
 #include <string_view>
 #include <utility>
 
+#include "ops/attention.h"
 #include "ops/host_call.h"
+#include "ops/random.h"
 #include "ops/table.h"
 #include "ops/user_kernels.h"
 #include "support/error.h"
@@ -64,13 +66,17 @@ void require_inside_root(const Site& site, int root) {
 
 class Driver {
  public:
-  explicit Driver(const AtenGraph& aten) : aten_(aten), tensors_(aten, builder_), user_kernels_(tensors_) {}
+  Driver(const AtenGraph& aten, const Facts& facts, const Target& target)
+      : aten_(aten),
+        random_(aten, facts, target, builder_),
+        tensors_(aten, builder_, random_),
+        user_kernels_(tensors_) {}
 
   // Given a reason to keep eager's order, every node becomes a host call.
   Lowered run(const std::optional<std::string>& eager_reason) && {
     Graph& graph = lowered_.graph;
-    graph.symbol_count = aten_.symbol_count;
     for (int value : aten_.inputs) graph.inputs.push_back(tensors_.define_input(value));
+    random_.start_run();
     for (int position = 0; position < std::ssize(aten_.nodes); ++position) {
       builder_.set_origin(position);
       if (is_no_op(aten_.nodes[position])) continue;
@@ -83,6 +89,7 @@ class Driver {
     for (std::size_t k = 0; k < aten_.outputs.size(); ++k) graph.outputs.push_back(lower_output(k));
     tensors_.add_updates();
     graph.nodes = std::move(builder_).finish();
+    lowered_.multiprocessors_symbol = random_.finish(graph);
     return std::move(lowered_);
   }
 
@@ -96,6 +103,9 @@ class Driver {
     try {
       if (node.user_kernel) return user_kernels_.lower(position);
       if (user_kernels_.lower_write_back(node)) return;
+      if (const std::optional<AtenNode> whole = as_small_attention(tensors_, node)) {
+        return apply_lowering(*lowerings().find(whole->op), *whole);
+      }
       if (const Lowering* lowering = lowerings().find(node.op)) return apply_lowering(*lowering, node);
     } catch (const Declined& declined) {
       reason = declined.what();
@@ -179,6 +189,7 @@ class Driver {
 
   const AtenGraph& aten_;
   GraphBuilder builder_;
+  RandomStream random_;
   Tensors tensors_;
   UserKernels user_kernels_;
   Lowered lowered_;
@@ -186,11 +197,11 @@ class Driver {
 
 }  // namespace
 
-Lowered lower(const AtenGraph& aten) {
+Lowered lower(const AtenGraph& aten, const Facts& facts, const Target& target) {
   try {
-    return Driver(aten).run(std::nullopt);
+    return Driver(aten, facts, target).run(std::nullopt);
   } catch (const NeedsEagerOrder& needs) {
-    return Driver(aten).run(needs.what());
+    return Driver(aten, facts, target).run(needs.what());
   }
 }
 

@@ -17,9 +17,10 @@ struct Fallback {
 struct Lowered {
   Graph graph;
   std::vector<Fallback> fallbacks;
+  int multiprocessors_symbol = -1;  // as in a Plan
 };
 
-// An op with no lowering, or whose lowering declines, becomes a host call.
-Lowered lower(const AtenGraph& aten);
+// An op with no lowering, or whose lowering declines, becomes a host call. Only random ops heed `facts` and `target`.
+Lowered lower(const AtenGraph& aten, const Facts& facts = {}, const Target& target = {});
 
 }  // namespace flyback

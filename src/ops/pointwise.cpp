@@ -288,12 +288,6 @@ Value dropout_input(const Site& s) {
   return s.tensor(0);
 }
 
-Values native_dropout(const Site& s) {
-  // With p = 0 in training, this op still moves the generator on.
-  require(s.equals("train", 0), "it draws random numbers");
-  return {s.tensor(0), s.constant(1.0, s.result(1).dtype, s.shape(1))};
-}
-
 void add_unary(Table& table) {
   table.add("neg", unary<Op::Neg>);
   table.add("abs", [](const Site& s) { return s.on_gpu() && s.dtype() == DType::Bool ? s.tensor(0) : abs(s.math(0)); });
@@ -406,7 +400,6 @@ void add_pointwise(Table& table) {
   table.add("_to_copy to.dtype to.dtype_layout prims.convert_element_type.default", converted);
   table.add("copy", [](const Site& s) { return broadcast(s.rounded(1, s.dtype()), s.shape()); });
   table.add("dropout", dropout_input);
-  table.add("native_dropout", native_dropout);
   table.add("native_dropout_backward", [](const Site& s) { return s.math(0) * s.math(1) * s.math(2); });
 }
 

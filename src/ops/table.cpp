@@ -54,7 +54,7 @@ const Table& lowerings() {
          {add_activations,   add_attention,   add_bessel,  add_convolution,    add_factories,  add_foreach,
           add_grid_sampling, add_indexing,    add_losses,  add_matmul,         add_norms,      add_patches,
           add_pointwise,     add_polynomials, add_pooling, add_rearrangements, add_reductions, add_scans,
-          add_scatters,      add_searching,   add_special, add_upsampling,     add_views}) {
+          add_scatters,      add_searching,   add_special, add_upsampling,     add_views,      add_random}) {
       add_family(table);
     }
     return table;

@@ -54,6 +54,7 @@ void add_patches(Table& table);
 void add_pointwise(Table& table);
 void add_polynomials(Table& table);
 void add_pooling(Table& table);
+void add_random(Table& table);
 void add_rearrangements(Table& table);
 void add_reductions(Table& table);
 void add_scans(Table& table);

@@ -41,8 +41,8 @@ bool has_repeated_elements(const Layout& layout) {
   return false;
 }
 
-Tensors::Tensors(const AtenGraph& aten, GraphBuilder& builder)
-    : aten_(aten), builder_(builder), states_(aten.values.size()), known_symbols_(aten.symbol_count) {
+Tensors::Tensors(const AtenGraph& aten, GraphBuilder& builder, RandomStream& random)
+    : aten_(aten), builder_(builder), random_(random), states_(aten.values.size()), known_symbols_(aten.symbol_count) {
   for (const AtenNode& node : aten.nodes) {
     for (int value : operands_of(node)) states_.at(value).is_used = true;
   }

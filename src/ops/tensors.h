@@ -34,12 +34,15 @@ std::vector<int> operands_of(const AtenNode& node);
 
 bool has_repeated_elements(const Layout& layout);
 
+class RandomStream;
+
 class Tensors {
  public:
-  Tensors(const AtenGraph& aten, GraphBuilder& builder);
+  Tensors(const AtenGraph& aten, GraphBuilder& builder, RandomStream& random);
 
   [[nodiscard]] const AtenGraph& aten() const { return aten_; }
   [[nodiscard]] GraphBuilder& builder() const { return builder_; }
+  [[nodiscard]] RandomStream& random() const { return random_; }
   [[nodiscard]] const AtenValue& operator[](int value) const {
     return aten_.values.at(static_cast<std::size_t>(value));
   }
@@ -107,6 +110,7 @@ class Tensors {
 
   const AtenGraph& aten_;
   GraphBuilder& builder_;
+  RandomStream& random_;
   std::vector<State> states_;
   std::vector<bool> known_symbols_;
   std::unordered_set<NodeId> homes_;

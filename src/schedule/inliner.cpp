@@ -112,6 +112,14 @@ int Inliner::compute(const Node& node, int site) {
       instr.index = index(node, site)[0];
       return instr.index.is_constant() ? builder_.constant(instr.index.constant(), type) : builder_.add(instr);
     }
+    case NodeKind::Random: {
+      Instr instr;
+      instr.kind = InstrKind::Random;
+      instr.type = type;
+      instr.index = index(node, site)[0];
+      instr.draw = node.draw;
+      return builder_.add(std::move(instr));
+    }
     case NodeKind::Map: return map(node, site);
     case NodeKind::Relax: return value(node.operands[0], site);
     case NodeKind::Cast: {

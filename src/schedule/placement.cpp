@@ -17,6 +17,7 @@ constexpr int kMostInlinedNodes = 200;
 constexpr std::size_t kMostInlinedReads = 24;
 // A reshape may name a coordinate several times, so the index through a chain of them grows exponentially.
 constexpr double kMostIndexGrowth = 128;
+constexpr int kDrawInstructions = 60;
 
 double elements(const Node& node) {
   double count = 1;
@@ -30,7 +31,7 @@ bool passes_through(const Node& node) {
 
 bool is_computed(const Node& node) {
   return node.kind == NodeKind::Map || node.kind == NodeKind::Cast || node.kind == NodeKind::Relax ||
-         node.kind == NodeKind::Select;
+         node.kind == NodeKind::Select || node.kind == NodeKind::Random;
 }
 
 // The most times that a view's index names any one of its coordinates.
@@ -148,7 +149,7 @@ std::vector<Placement> place_values(const Graph& graph) {
         node.kind == NodeKind::Constant || node.kind == NodeKind::Undefined || node.kind == NodeKind::Index;
     bool staged = !is_leaf && !is_computed(node) && !passes_through(node);
     if (!staged) {
-      effort.instructions = node.kind == NodeKind::Map ? info(node.op).cost : 0;
+      effort.instructions = node.kind == NodeKind::Map ? info(node.op).cost : node.draw ? kDrawInstructions : 0;
       effort.nodes = 1;
       for (auto it = node.operands.begin(); it != node.operands.end(); ++it) {
         // Each side of a Select is evaluated under a guard of its own.

@@ -1,7 +1,6 @@
 #include "schedule/stages.h"
 
 #include <algorithm>
-#include <array>
 #include <unordered_set>
 #include <utility>
 
@@ -21,13 +20,6 @@ std::vector<Expr> strides_after_reads(const Kernel& kernel, const Shape& space, 
   for (int dim = 0; dim < std::ssize(space); ++dim) (space[dim] == 1 ? order : dim_of_axis).push_back(dim);
   for (const int axis : axis_order(kernel)) order.push_back(dim_of_axis[axis]);
   return dense_strides(sizes, order);
-}
-
-bool draws_a_new_tensor(std::string_view op) {
-  constexpr std::array<std::string_view, 6> kOps{"aten.native_dropout.default", "aten.bernoulli.p",
-                                                 "aten.rand.default",           "aten.rand_like.default",
-                                                 "aten.randn.default",          "aten.randn_like.default"};
-  return std::ranges::count(kOps, op) > 0;
 }
 
 class Stager {
@@ -214,7 +206,7 @@ class Stager {
     const auto* host = std::get_if<HostCall>(&task.work);
     const bool is_fallback = host != nullptr && !host->is_library;
     Source source = host == nullptr ? Source::Allocated : Source::FreshResult;
-    if (is_fallback && !draws_a_new_tensor(host->op)) source = Source::SharedResult;
+    if (is_fallback && !node.is_fresh) source = Source::SharedResult;
     for_each_buffer(task, [&](int& buffer, bool is_result) {
       if (is_result) add_result(buffer, source);
       buffer = buffer_of(buffer);

@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "codegen/cuda/body.h"
+#include "codegen/cuda/draws.h"
 #include "codegen/cuda/region.h"
 
 namespace flyback {
@@ -44,6 +45,7 @@ class FrameWriter {
     head.line("// ", emitted.schedule);
     head.line("#include \"flyback/memory.cuh\"");
     head.line("#include \"flyback/", s_.kernel.has_reduced_axes() ? "reduce" : "math", ".cuh\"");
+    if (has_draws(s_.kernel)) head.line("#include \"flyback/random.cuh\"");
     head.line();
     if (!is_part_) head.line("extern \"C\" __global__ void __launch_bounds__(", s_.block_threads(), ")");
     const std::string signature =
@@ -85,6 +87,7 @@ class FrameWriter {
         code.line("const index s", k, " = size", k, ";");
     }
     if (s_.starts_early) code.line("fb::wait_for_earlier_kernels();");
+    open_streams(code, s_.kernel);
   }
 
   // Rows of a dynamic length stay in registers while they fit.

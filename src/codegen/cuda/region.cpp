@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "codegen/cuda/draws.h"
 #include "support/error.h"
 
 namespace flyback::cuda {
@@ -206,10 +207,20 @@ std::string RegionWriter::application(const Instr& instr) const {
   return concat("fb::", instr.op, "(", join(instr.operands, ", ", [&](int id) { return value(id); }), ")");
 }
 
+std::string RegionWriter::position(const Instr& random) const {
+  const Expr& at = random.index;
+  int step =
+      point_.l != "0" && lanes_.use(at) == LaneUse::Contiguous ? std::min(random.draw->widest, lanes_.count()) : 1;
+  while (step > 1 && !lanes_.starts_at_multiple(at, step)) step /= 2;
+  const std::string own = concat("count(", index(at), ")");
+  return step == 1 ? own : concat("fb::lane_position<", step, ">(", own, " - l, l)");
+}
+
 std::string RegionWriter::formula(const Instr& instr) const {
   switch (instr.kind) {
     case InstrKind::Index: return index(instr.index);
     case InstrKind::Test: return index(instr.index) + " >= 0";
+    case InstrKind::Random: return draw_formula(kernel_, instr, position(instr));
     case InstrKind::Apply: return application(instr);
     case InstrKind::Convert: return concat(type_name(instr.type), "(", value(instr.operands[0]), ")");
     case InstrKind::Round:

@@ -67,6 +67,7 @@ class RegionWriter {
   [[nodiscard]] std::string shape(bool with_lanes) const;
   [[nodiscard]] std::string leaf(const Atom& atom) const;
   [[nodiscard]] std::string formula(const Instr& instr) const;
+  [[nodiscard]] std::string position(const Instr& random) const;
   [[nodiscard]] std::string application(const Instr& instr) const;
   [[nodiscard]] std::string vector_access(const char* verb, const std::string& arguments,
                                           const std::vector<Expr>& guard, const std::string& also = {}) const;
