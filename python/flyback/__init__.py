@@ -33,6 +33,7 @@ def stats() -> dict[str, int]:
     ``kernel_launches`` are runs of generated code and ``fallback_calls`` are ops that PyTorch ran; library calls are
     neither. ``kernels_built`` went through a compiler, and ``cache_hits`` did not need to. ``graph_cache_hits``
     are graphs that came from the cache without being traced again.
+    ``graph_replays`` and ``graph_captures`` count CUDA graphs, whose kernels are in ``kernel_launches`` too.
     """
     return _core.stats()
 

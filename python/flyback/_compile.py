@@ -41,6 +41,7 @@ def compile_imported(imported: Imported, options: Options, target: str | None) -
         callee_of=lambda node: _quickest(calls[node]).template(),
         target=target,
         refuse_fallbacks=options.fallback == "error",
+        replay=options.replay,
         autotune=options.mode.startswith("max-autotune"),
     )
     _torch.mark_boxed(compiled)

@@ -189,6 +189,11 @@ def write_kernel(
     /,
 ) -> None: ...
 
+class ReplayMode(enum.Enum):
+    OFF = 0
+    ON = 1
+    TRIAL = 2
+
 class CompiledGraph:
     _boxed_call: bool
     timings: dict[str, float]
@@ -201,6 +206,7 @@ class CompiledGraph:
         target: str | None,
         refuse_fallbacks: bool,
         autotune: bool = False,
+        replay: ReplayMode = ...,
     ) -> None: ...
     def __call__(self, inputs: list[Any], /) -> list[Any]: ...
     def call_unboxed(self, *inputs: Any) -> list[Any]: ...
@@ -213,6 +219,8 @@ class CompiledGraph:
         """The name, source and binary of each distinct kernel."""
     def launches(self) -> list[tuple[int, list[int], str, list[str]]]:
         """The kernel, nodes, schedule and refusals to fuse of each launch."""
+    def replays(self) -> list[str]:
+        """Each stretch that can be a CUDA graph, or why there is none. Empty with no work on a GPU."""
     def library_calls(self) -> list[tuple[int, str]]:
         """Nodes, each with its library."""
     def fallbacks(self) -> list[tuple[int, str]]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from flyback import _core
 from flyback._options import parse_options
-from flyback._report import Fallback, Kernel, LibraryCall, Report, innermost_line
+from flyback._report import Fallback, Kernel, LibraryCall, Replay, Report, innermost_line
 
 if TYPE_CHECKING:
     from torch.fx import GraphModule
@@ -24,7 +25,7 @@ def explain(
     options: Mapping[str, Any] | None = None,
     **kwargs: Any,
 ) -> Report:
-    """Compile ``fn(*args, **kwargs)`` afresh and report its kernels, library calls and fallbacks.
+    """Compile ``fn(*args, **kwargs)`` afresh and report its kernels, library calls, fallbacks and replays.
 
     This runs `fn` once, side effects included, and covers every graph of that run. Functions that are already compiled
     keep their code.
@@ -45,7 +46,7 @@ def explain(
         raise _core.InputError(f"explain needs a function or a module, not {type(fn).__name__}")
     if target is not None:
         _core.check_target(str(target))
-    parsed = parse_options(options)
+    parsed = dataclasses.replace(parse_options(options), explains=True)
     graphs: list[tuple[_core.CompiledGraph, list[Call]]] = []
 
     def compile_and_record(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -61,7 +62,8 @@ def explain(
     function = _with_own_code(_torch.original_callable(fn))
     with traceable_without_gpu([str(target)]):
         _torch.run_with_private_compile(
-            _with_own_code(lambda: function(*args, **kwargs)), backend_around(compile_and_record)
+            _with_own_code(lambda: function(*args, **kwargs)),
+            backend_around(compile_and_record, str(target).startswith("sm_")),
         )
     # Only now, since a graph's first run tunes its Triton kernels.
     report = Report()
@@ -91,6 +93,7 @@ def _with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def record(report: Report, compiled: _core.CompiledGraph, calls: list[Call]) -> None:
+    report.replays += [Replay(report.graphs, text) for text in compiled.replays()]
     report.graphs += 1
     kernels = compiled.kernels()
     report.kernels += [

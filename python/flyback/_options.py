@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from flyback._core import InputError
+from flyback._core import InputError, ReplayMode
 
 _CHOICES = {
     "fallback": ("allow", "error"),
@@ -16,12 +16,19 @@ _CHOICES = {
 class Options:
     fallback: str = "allow"
     mode: str = "default"  # PyTorch's names; the two of max-autotune time each kernel's schedules
+    explains: bool = False  # set by explain alone, whose one run must show whether a capture fails
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             value = getattr(self, name)
             if value not in choices:
                 raise InputError(f"flyback's option {name!r} cannot be {value!r}; use one of {_quoted(choices)}")
+
+    @property
+    def replay(self) -> ReplayMode:
+        if self.mode.endswith("no-cudagraphs"):
+            return ReplayMode.OFF
+        return ReplayMode.TRIAL if self.explains else ReplayMode.ON
 
 
 def parse_options(options: Mapping[str, Any] | None, mode: str | None = None) -> Options:

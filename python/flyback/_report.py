@@ -33,12 +33,21 @@ class Fallback:
     location: str | None  # the line of the traced program that it came from
 
 
+@dataclass(frozen=True)
+class Replay:
+    """A stretch of a graph's steps that can be replayed as a CUDA graph, or "none: " and the reason."""
+
+    graph: int  # counted from 0
+    description: str
+
+
 @dataclass
 class Report:
     graphs: int = 0
     kernels: list[Kernel] = field(default_factory=list)
     library_calls: list[LibraryCall] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
+    replays: list[Replay] = field(default_factory=list)
 
     def __str__(self) -> str:
         distinct = len({(kernel.source, kernel.binary) for kernel in self.kernels})
@@ -57,6 +66,9 @@ class Report:
             lines.append(f"  {_counted(fallback.op, count)}: {fallback.reason}")
             if fallback.location:
                 lines.append(f"    {fallback.location}")
+        if self.replays:
+            lines.append("CUDA graph replay:")
+            lines += [f"  graph {replay.graph}: {replay.description}" for replay in self.replays]
         return "\n".join(lines)
 
 

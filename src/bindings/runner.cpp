@@ -8,6 +8,7 @@
 
 #include "bindings/torch_host.h"
 #include "runtime/executor.h"
+#include "runtime/prepared_plan.h"
 #include "support/error.h"
 
 namespace flyback {
@@ -48,8 +49,10 @@ nb::list to_list(TorchHost& host, std::span<const HostValue> values) {
 // The GIL guards the members. Executors and callees are only ever added, and never move.
 class Runner::State {
  public:
-  State(int cuda_device, const nb::list& constants, nb::object callee_of, Specialise specialise, Facts facts)
+  State(int cuda_device, const nb::list& constants, nb::object callee_of, Specialise specialise, Facts facts,
+        ReplayMode replay)
       : cuda_device_(cuda_device),
+        replay_(replay),
         callee_of_(std::move(callee_of)),
         specialise_(std::move(specialise)),
         facts_(std::move(facts)) {
@@ -59,9 +62,17 @@ class Runner::State {
   void add(std::shared_ptr<const Plan> plan) {
     FLYBACK_ASSERT(plan != nullptr, "a runner was given no plan");
     for (const Step& step : plan->steps) {
-      if (const auto* call = std::get_if<HostCall>(&step)) prepare(*call);
+      const auto* call = std::get_if<HostCall>(&step);
+      if (call != nullptr && !is_gpu_convolution(*plan, *call)) prepare(*call);
     }
-    executors_.push_back(std::make_unique<const Executor>(std::move(plan), cuda_device_));
+    executors_.push_back(std::make_unique<const Executor>(std::move(plan), cuda_device_, replay_));
+  }
+
+  [[nodiscard]] std::string replay_failure() const {
+    for (const auto& executor : executors_) {
+      if (std::string failure = executor->replay_failure(); !failure.empty()) return failure;
+    }
+    return {};
   }
 
   nb::list call(nb::list& arguments) {
@@ -88,6 +99,7 @@ class Runner::State {
 
  private:
   void prepare(const HostCall& call) {
+    if (std::holds_alternative<ReserveRandom>(call.routine)) return;
     FLYBACK_ASSERT(call.callee >= 0, call.op, " has no callee");
     if (std::cmp_less_equal(callees_.size(), call.callee)) callees_.resize(call.callee + 1);
     if (!callees_[call.callee]) callees_[call.callee] = std::make_unique<const HostCallable>(callee_of_(call.callee));
@@ -109,6 +121,7 @@ class Runner::State {
   }
 
   int cuda_device_;
+  ReplayMode replay_;
   std::vector<nb::object> constants_;
   nb::object callee_of_;
   Specialise specialise_;
@@ -119,9 +132,9 @@ class Runner::State {
 };
 
 Runner::Runner(int cuda_device, const nb::list& constants, nb::object callee_of, Specialise specialise, Facts facts,
-               std::shared_ptr<const Plan> first)
+               std::shared_ptr<const Plan> first, ReplayMode replay)
     : state_(std::make_unique<State>(cuda_device, constants, std::move(callee_of), std::move(specialise),
-                                     std::move(facts))) {
+                                     std::move(facts), replay)) {
   state_->add(std::move(first));
 }
 
@@ -131,7 +144,13 @@ Runner::~Runner() = default;
 
 nb::list Runner::call(nb::list inputs) { return state_->call(inputs); }
 
+std::string Runner::replay_failure() const { return state_->replay_failure(); }
+
 void bind_runner(nb::module_& module) {
+  nb::enum_<ReplayMode>(module, "ReplayMode")
+      .value("OFF", ReplayMode::Off)
+      .value("ON", ReplayMode::On)
+      .value("TRIAL", ReplayMode::Trial);
   nb::class_<Slot>(module, "Slot", "Stands for one of a host call's operands among its arguments.")
       .def(nb::init<std::size_t>(), nb::arg("index"))
       .def_ro("index", &Slot::index)

@@ -5,8 +5,10 @@
 
 #include <functional>
 #include <memory>
+#include <string>
 
 #include "plan/plan.h"
+#include "runtime/replay/mode.h"
 
 namespace flyback {
 
@@ -24,13 +26,16 @@ class Runner {
   // lists, tuples and dicts, stands for that operand. The function's result is flattened depth first through lists,
   // tuples and dict values to match HostCall::results, or ignored if there are none.
   Runner(int cuda_device, const nb::list& constants, nb::object callee_of, Specialise specialise, Facts facts,
-         std::shared_ptr<const Plan> first);
+         std::shared_ptr<const Plan> first, ReplayMode replay);
   Runner(Runner&&) noexcept;
   ~Runner();
 
   // AOTAutograd's boxed call: it empties `inputs`, so that each can die at its last use. Runs the first plan whose
   // guards hold, and asks for a more general one if there is none.
   nb::list call(nb::list inputs);
+
+  // Why one of its plans gave up on CUDA graphs. Empty if none has.
+  [[nodiscard]] std::string replay_failure() const;
 
  private:
   class State;

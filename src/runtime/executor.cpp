@@ -1,66 +1,50 @@
 #include "runtime/executor.h"
 
 #include <algorithm>
-#include <bit>
-#include <cstring>
+#include <list>
 #include <optional>
 #include <utility>
 
-#include "plan/float_bits.h"
 #include "runtime/counters.h"
 #include "runtime/cpu/launch.h"
-#include "runtime/cuda/matmul.h"
-#include "runtime/cuda/staggered_matmul.h"
-#include "runtime/cuda/tensor_map.h"
+#include "runtime/gpu_steps.h"
 #include "runtime/kernel_set.h"
 #include "runtime/overlap.h"
 #include "runtime/prepared_plan.h"
+#include "runtime/replay/replayer.h"
+#include "runtime/run_values.h"
+#include "runtime/scratch_memory.h"
 #include "support/error.h"
 #include "support/log.h"
 
 namespace flyback {
 namespace {
 
-static_assert(std::endian::native == std::endian::little, "a narrow argument is read from the start of its word");
-
-struct HeldBuffer {
-  HostValue owner = nullptr;
-  std::byte* data = nullptr;
-  bool needs_view = false;  // `owner` has the layout of a buffer that had the memory before
-};
-
 bool is_empty(Dims sizes) { return std::ranges::find(sizes, 0) != sizes.end(); }
 
 }  // namespace
 
 // All the memory that one run needs. It is kept for the next, so a steady loop allocates none.
-struct Executor::Frame {
-  explicit Frame(const PreparedPlan& program)
-      : sizes(program.sizes),
-        buffers(program.plan->buffers.size()),
+struct Executor::Frame : RunValues {
+  Frame(const PreparedPlan& program, ReplayState& replay)
+      : RunValues(program),
         readings(std::max(program.plan->inputs.size(), program.most_results)),
         operands(program.most_operands),
         results(program.most_results),
-        words(program.most_arguments),
-        arguments(program.most_arguments),
-        maps(program.most_maps),
-        matmuls(program.gpu_matmuls) {
+        gpu_steps(program, *this) {
+    for (const Span& span : replay.spans()) replayers.emplace_back(program, replay, span);
     if (const int symbol = program.plan->multiprocessors_symbol; symbol >= 0) {
       sizes.set_symbol(symbol, program.gpu->multiprocessors());
     }
     temporaries.reserve(program.most_operands + 4);
   }
 
-  SizeValues sizes;
-  std::vector<HeldBuffer> buffers;
   std::vector<Reading> readings;
   std::vector<HostValue> operands;
   std::vector<HostValue> results;
   std::vector<HostValue> temporaries;  // owned until the end of the step
-  std::vector<std::uint64_t> words;    // a launch's arguments
-  std::vector<void*> arguments;        // the address of each word, or of a map
-  std::vector<CudaDriver::EncodedMap> maps;
-  MatMulCache matmuls;
+  GpuSteps gpu_steps;
+  std::list<Replayer> replayers;
   OverlapFinder overlaps;
   bool has_warned = false;
 };
@@ -123,12 +107,42 @@ class Executor::Run {
 
   void perform_steps(std::span<HostValue> outputs) {
     FLYBACK_ASSERT(outputs.size() == program_.outputs.size(), "the plan has ", program_.outputs.size(), " outputs");
-    for (const ReadyStep& step : program_.steps) {
-      ++steps_begun_;
-      std::visit([this](const auto& kind) { perform(kind); }, step);
+    for (Replayer& replayer : frame_->replayers) {
+      perform_until(replayer.span().begin);
+      const std::span<StretchGraphs> stretches = replayer.stretches_at(frame_->sizes);
+      // Within the caller's own capture, the steps go into that graph.
+      if (stretches.empty() || is_being_captured(program_.gpu->driver(), enter_gpu())) continue;
+      for (StretchGraphs& graphs : stretches) {
+        perform_until(graphs.stretch().begin);
+        perform_stretch(replayer, graphs);
+      }
     }
+    perform_until(program_.steps.size());
     make_outputs(outputs);
     for (const int buffer : program_.unreleased) release(frame_->buffers[buffer].owner);
+  }
+
+  void perform_until(std::size_t end) {
+    while (steps_begun_ < end) perform(program_.steps[steps_begun_++]);
+  }
+
+  void perform(const ReadyStep& step) {
+    std::visit([this](const auto& kind) { perform(kind); }, step);
+  }
+
+  void perform_stretch(Replayer& replayer, StretchGraphs& graphs) {
+    const Stretch& stretch = graphs.stretch();
+    // It comes first, so that it finds the place that it had last time.
+    const ScratchMemory arena(host_, Device::Cuda, graphs.arena_bytes());
+    for (const auto& [buffer, offset] : stretch.placed) frame_->buffers[buffer] = {nullptr, arena.data() + offset};
+    for (const std::size_t index : stretch.before) {
+      const ReadyStep& step = program_.steps[index];
+      const auto* convolution = std::get_if<std::unique_ptr<const GpuConvolution>>(&step);
+      convolution != nullptr ? allocate_result(**convolution) : perform(step);
+    }
+    steps_begun_ = stretch.end;
+    replayer.launch(graphs, {frame_->gpu_steps, *frame_, host_, enter_gpu(), arena.data(), counts_});
+    for (const int buffer : stretch.released) release(frame_->buffers[buffer].owner);
   }
 
   // Values that enter the plan.
@@ -214,8 +228,8 @@ class Executor::Run {
   }
 
   void perform(const ReuseMemory& step) {
-    const HeldBuffer from = std::exchange(frame_->buffers[step.from], {});
-    frame_->buffers[step.buffer] = {from.owner, from.data, !step.keeps_tensor};
+    HeldBuffer& from = frame_->buffers[step.from];
+    frame_->buffers[step.buffer] = {std::exchange(from.owner, nullptr), from.data, !step.keeps_tensor};
   }
 
   void perform(const Release& step) { release(frame_->buffers[step.buffer].owner); }
@@ -236,60 +250,20 @@ class Executor::Run {
 
   // Kernels.
 
-  [[nodiscard]] std::uintptr_t address(int buffer, SizeSlot offset, int element_bytes) const {
-    return reinterpret_cast<std::uintptr_t>(frame_->buffers[buffer].data) + size(offset) * element_bytes;
-  }
-
-  void** pack(const std::vector<PassedArgument>& arguments) {
-    using Kind = Parameter::Kind;
-    for (std::size_t index = 0; index < arguments.size(); ++index) {
-      const auto [kind, dtype, buffer, value] = arguments[index];
-      std::uint64_t& word = frame_->words[index];
-      frame_->arguments[index] = &word;
-      if (kind == Kind::Size) {
-        word = size(value);
-      } else if (kind == Kind::Pointer || kind == Kind::Map) {
-        word = address(buffer, value, bytes_of(dtype));
-      } else if (kind == Kind::Faults) {
-        word = reinterpret_cast<std::uintptr_t>(host_.fault_word());
-      } else if (kind == Kind::Real) {
-        word = argument_bits(std::bit_cast<double>(size(value)), dtype);
-      } else {
-        std::memcpy(&word, frame_->buffers[buffer].data + size(value) * bytes_of(dtype), bytes_of(dtype));
-      }
-    }
-    return frame_->arguments.data();
-  }
-
-  // The context must be current.
-  void encode_maps(const GpuLaunch& step) {
-    std::size_t next = 0;
-    for (std::size_t index = 0; next < step.maps.size(); ++index) {
-      if (step.arguments[index].kind != Parameter::Kind::Map) continue;
-      const auto& [map, layout] = step.maps[next];
-      CudaDriver::EncodedMap& encoded = frame_->maps[next++];
-      encode_tensor_map(program_.gpu->driver(), *map, frame_->words[index], sizes(layout), strides(layout),
-                        step.kernel.code->name, encoded);
-      frame_->arguments[index] = &encoded;
-    }
-  }
-
   void perform(const CpuLaunch& step) {
     const CpuWork work{size(step.work), size(step.grain), size(step.scratch_bytes)};
     if (work.items <= 0) return;
     if (step.is_long || work.is_parallel()) host_.expect_long_work();
     ++counts_.kernel_launches;
-    launch_on_cpu(host_, step.entry, pack(step.arguments), work);
+    launch_on_cpu(host_, step.entry, frame_->pack(step.arguments, host_), work);
   }
 
-  void perform(const GpuLaunch& step) {
-    const Grid grid{size(step.grid[0]), size(step.grid[1]), size(step.grid[2])};
-    if (std::ranges::min(grid) <= 0) return;
-    void* stream = enter_gpu();
-    void** arguments = pack(step.arguments);
-    encode_maps(step);
-    program_.gpu->launch(step.kernel, grid, arguments, stream);
-    ++counts_.kernel_launches;
+  void perform(const GpuLaunch& step) { issue(step); }
+
+  template <class GpuStep>
+  void issue(const GpuStep& step) {
+    GpuQueue queue{host_, enter_gpu()};
+    frame_->gpu_steps.issue(step, queue, counts_);
   }
 
   // Returns the stream.
@@ -306,7 +280,7 @@ class Executor::Run {
     return *stream_;
   }
 
-  // Matrix products.
+  // Libraries.
 
   template <class LargeStep>
   void perform(const std::unique_ptr<const LargeStep>& step) {
@@ -322,33 +296,19 @@ class Executor::Run {
     release_temporaries();
   }
 
-  void perform(const GpuMatMul& step) {
-    const auto& [out, a, b, bias] = step.tensors;
-    if (is_empty(sizes(out.layout))) return;
-    const auto matrix = [&](const TensorSlots& tensor) {
-      return GpuMatrix{address(tensor.buffer, tensor.layout.offset, bytes_of(step.dtype)), sizes(tensor.layout),
-                       strides(tensor.layout)};
-    };
-    const MatMulOperands operands{step.dtype, step.allow_tf32, matrix(out),
-                                  matrix(a),  matrix(b),       bias ? matrix(*bias).address : 0};
-    if (is_worth_staggering(operands)) {
-      stagger(operands, [&](const MatMulOperands& part) { multiply(step.site, part); });
-    } else {
-      multiply(step.site, operands);
-    }
-    ++counts_.library_calls;
+  void perform(const GpuMatMul& step) { issue(step); }
+
+  void perform(const GpuConvolution& step) {
+    allocate_result(step);
+    issue(step);
   }
 
-  void multiply(std::size_t site, const MatMulOperands& operands) {
-    void* stream = enter_gpu();
-    MatMulAlgorithm& algorithm = frame_->matmuls.find(*program_.gpu, site, operands);
-    Allocation workspace;
-    if (algorithm.workspace_bytes() > 0) {
-      workspace = host_.allocate_bytes(Device::Cuda, algorithm.workspace_bytes());
-      temporary(workspace.owner);
+  void allocate_result(const GpuConvolution& step) {
+    if (std::ranges::any_of(sizes(step.out.layout), [](std::int64_t length) { return length < 1; })) {
+      throw InputError(concat("a convolution of [", join(sizes(step.input.layout)), "] with filters of [",
+                              join(sizes(step.filters.layout)), "] has no result: the input is too small"));
     }
-    algorithm.run(operands, workspace.data, stream);
-    release_temporaries();
+    std::visit([this](const auto& kind) { perform(kind); }, step.allocation);
   }
 
   // Values that leave the plan.
@@ -357,7 +317,9 @@ class Executor::Run {
     const std::span operands(frame_->operands.data(), step.operands.size());
     const std::span results(frame_->results.data(), step.results.entries().size());
     for (std::size_t index = 0; index < operands.size(); ++index) operands[index] = borrow(step.operands[index]);
-    ++(step.call->is_library ? counts_.library_calls : counts_.fallback_calls);
+    if (!std::holds_alternative<ReserveRandom>(step.call->routine)) {
+      ++(step.call->is_library ? counts_.library_calls : counts_.fallback_calls);
+    }
     host_.call(*step.call, operands, results);
     stream_.reset();  // the call may have changed the stream or the device
     release_temporaries();
@@ -408,12 +370,15 @@ class Executor::Run {
   std::optional<void*> stream_;  // set while the GPU's context is known to be current
 };
 
-Executor::Executor(std::shared_ptr<const Plan> plan, int cuda_device)
-    : program_(std::make_unique<const PreparedPlan>(std::move(plan), cuda_device)) {}
+Executor::Executor(std::shared_ptr<const Plan> plan, int cuda_device, ReplayMode replay)
+    : program_(std::make_unique<const PreparedPlan>(std::move(plan), cuda_device)),
+      replay_(std::make_unique<ReplayState>(*program_, replay)) {}
 
 Executor::~Executor() = default;
 
 const Plan& Executor::plan() const { return *program_->plan; }
+
+std::string Executor::replay_failure() const { return replay_->failure(); }
 
 bool Executor::run(Host& host, std::span<HostValue> inputs, std::span<HostValue> outputs, Facts* observed,
                    std::size_t* steps_begun) const {
@@ -446,7 +411,7 @@ std::unique_ptr<Executor::Frame> Executor::take_frame() const {
   if (idle_frames_.empty()) {
     // Makes room for the frame's return, which must not throw.
     idle_frames_.reserve(idle_frames_.capacity() + 1);
-    return std::make_unique<Frame>(*program_);
+    return std::make_unique<Frame>(*program_, *replay_);
   }
   std::unique_ptr<Frame> frame = std::move(idle_frames_.back());
   idle_frames_.pop_back();

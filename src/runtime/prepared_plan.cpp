@@ -50,6 +50,7 @@ std::vector<BufferDemands> find_accesses(const Plan& plan) {
         if (const auto* tensor = std::get_if<TensorRef>(&operand)) {
           demands.at(tensor->buffer).written |= call->results.empty();
           demands.at(tensor->buffer).only_returned = false;
+          demands.at(tensor->buffer).accessed |= is_gpu_convolution(plan, *call);
         }
       }
     }
@@ -75,7 +76,7 @@ std::vector<bool> find_host_tensors(const Plan& plan) {
   see(plan.outputs);
   for (auto step = plan.steps.rbegin(); step != plan.steps.rend(); ++step) {
     if (const auto* call = std::get_if<HostCall>(&*step)) {
-      see(call->operands);
+      if (!is_gpu_convolution(plan, *call)) see(call->operands);
     } else if (const auto* reuse = std::get_if<Reuse>(&*step)) {
       if (seen.at(reuse->buffer)) seen.at(reuse->from) = true;
     } else if (const auto* matmul = std::get_if<MatMul>(&*step)) {
@@ -123,6 +124,10 @@ class Preparer {
 
  private:
   ReadyStep prepare(const Allocate& step) {
+    return std::visit([](const auto& kind) -> ReadyStep { return kind; }, allocation(step));
+  }
+
+  std::variant<AllocateTensor, AllocateBytes> allocation(const Allocate& step) {
     const Buffer& buffer = fill(step.buffer);
     FLYBACK_ASSERT(buffer.dtype != DType::Other && buffer.device != Device::Other, "cannot allocate b", step.buffer);
     if (buffer.device == Device::Cuda) require_gpu();
@@ -203,7 +208,17 @@ class Preparer {
     return std::make_unique<const CpuMatMul>(CpuMatMul{tensors, is_long});
   }
 
+  ReadyStep prepare_convolution(const HostCall& step) {
+    const ContextScope context(gpu_for_step());
+    if (!program_.convolutions) program_.convolutions = std::make_unique<GpuConvolutions>(program_.gpu);
+    const int out = step.results[0].buffer;
+    return std::make_unique<const GpuConvolution>(GpuConvolution{
+        allocation({out}), slots({out, plan_.buffers[out].layout}), slots(std::get<TensorRef>(step.operands[0])),
+        slots(std::get<TensorRef>(step.operands[1])), &std::get<Convolution>(step.routine)});
+  }
+
   ReadyStep prepare(const HostCall& step) {
+    if (is_gpu_convolution(plan_, step)) return prepare_convolution(step);
     std::vector<ReadyOperand> operands;
     for (const Operand& operand : step.operands) operands.push_back(ready(operand));
     program_.most_operands = std::max(program_.most_operands, operands.size());
@@ -302,6 +317,18 @@ class Preparer {
 };
 
 }  // namespace
+
+bool is_gpu_convolution(const Plan& plan, const HostCall& call) {
+  if (!std::holds_alternative<Convolution>(call.routine) || call.operands.size() < 2 || call.results.size() != 1) {
+    return false;
+  }
+  const auto is_on_gpu = [&](int buffer) { return plan.buffers.at(buffer).device == Device::Cuda; };
+  for (std::size_t index = 0; index < call.operands.size(); ++index) {
+    const auto* tensor = std::get_if<TensorRef>(&call.operands[index]);
+    if (index < 2 ? tensor == nullptr || !is_on_gpu(tensor->buffer) : tensor != nullptr) return false;
+  }
+  return call.results[0].kind == Binding::Kind::Tensor && is_on_gpu(call.results[0].buffer);
+}
 
 PreparedPlan::PreparedPlan(std::shared_ptr<const Plan> source, int cuda_device)
     : plan(std::move(source)), sizes(plan->symbol_count) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "plan/plan.h"
+#include "runtime/cuda/convolution.h"
 #include "runtime/cuda/gpu.h"
 #include "runtime/intake.h"
 #include "runtime/size_table.h"
@@ -91,6 +92,17 @@ struct GpuMatMul {
   std::size_t site;  // counts the program's GpuMatMuls
 };
 
+struct GpuConvolution {
+  std::variant<AllocateTensor, AllocateBytes> allocation;  // of `out`
+  TensorSlots out;
+  TensorSlots input;
+  TensorSlots filters;
+  const Convolution* settings;
+};
+
+// Whether the executor performs this call itself, and the host never hears of it.
+bool is_gpu_convolution(const Plan& plan, const HostCall& call);
+
 struct ReadyCall {
   const HostCall* call;
   std::vector<ReadyOperand> operands;
@@ -98,9 +110,9 @@ struct ReadyCall {
 };
 
 // The large ones are held by pointer, so that the list of steps stays dense in the cache.
-using ReadyStep =
-    std::variant<AllocateTensor, AllocateBytes, ReuseMemory, Release, CpuLaunch, GpuLaunch,
-                 std::unique_ptr<const CpuMatMul>, std::unique_ptr<const GpuMatMul>, std::unique_ptr<const ReadyCall>>;
+using ReadyStep = std::variant<AllocateTensor, AllocateBytes, ReuseMemory, Release, CpuLaunch, GpuLaunch,
+                               std::unique_ptr<const CpuMatMul>, std::unique_ptr<const GpuMatMul>,
+                               std::unique_ptr<const GpuConvolution>, std::unique_ptr<const ReadyCall>>;
 
 struct SizeGuard {
   SizeSlot value;
@@ -118,11 +130,12 @@ struct PreparedPlan {
   PreparedPlan(std::shared_ptr<const Plan> source, int cuda_device);
 
   std::shared_ptr<const Plan> plan;
-  std::shared_ptr<Gpu> gpu;  // null if no step runs on one
+  std::shared_ptr<Gpu> gpu;                       // null if no step runs on one
+  std::unique_ptr<GpuConvolutions> convolutions;  // null if no step needs them
   SizeTable sizes;
   std::optional<Intake> inputs;
   std::vector<SizeGuard> size_guards;
-  std::vector<ReadyStep> steps;
+  std::vector<ReadyStep> steps;  // one for each of the plan's
   std::vector<ReadyOutput> outputs;
   std::vector<int> unreleased;  // the buffers that are still held after the last step
 

@@ -75,6 +75,7 @@ class SizeValues {
   }
 
   std::int64_t operator[](SizeSlot slot) const { return values_[slot]; }
+  [[nodiscard]] std::int64_t value_of(const Expr& size) const { return size.evaluate(values_); }
   [[nodiscard]] std::span<const std::int64_t> sizes(const LayoutSlots& layout) const {
     return {values_.data() + layout.sizes, layout.rank};
   }

@@ -20,7 +20,7 @@ FaultWord::FaultWord(std::shared_ptr<Gpu> gpu, bool lasts) : lasts_(lasts) {
 void FaultWord::Free::operator()(std::int32_t* word) const noexcept {
   try {
     const ContextScope context(*gpu);
-    gpu->driver().wait_for_context();
+    gpu->wait_for_all_work();
     gpu->driver().free_pinned(word);
   } catch (...) {  // NOLINT(bugprone-empty-catch): the driver has shut down, and the memory went with it
   }

@@ -87,7 +87,7 @@ void ModelInstance::take_turn_on(void* stream) {
   if (!model_->gpu) return;
   const void* identity = identity_of_stream(stream);
   if (latest_stream_ && *latest_stream_ != identity) {
-    model_->gpu->driver().check(model_->gpu->driver().wait_for_context(), "wait for the instance's last run");
+    model_->gpu->driver().check(model_->gpu->wait_for_all_work(), "wait for the instance's last run");
   }
   latest_stream_ = identity;
 }
@@ -149,7 +149,7 @@ std::unique_ptr<ModelCaller> ModelInstance::take_caller() {
   const std::scoped_lock lock(mutex_);
   if (idle_callers_.empty()) {
     idle_callers_.reserve(++caller_count_);  // so that its return cannot throw
-    return std::make_unique<ModelCaller>(*model_, weights_, faults_.get());
+    return std::make_unique<ModelCaller>(*model_, weights_, faults_.get(), generator_);
   }
   std::unique_ptr<ModelCaller> caller = std::move(idle_callers_.back());
   idle_callers_.pop_back();

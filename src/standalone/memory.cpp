@@ -12,19 +12,12 @@ namespace {
 constexpr std::size_t kMostBytes = std::size_t{1} << 56;  // past any address space, and safe to round up
 constexpr std::size_t kGpuPageBytes = 2 << 20;
 constexpr std::size_t kLeastCpuSegmentBytes = 256 << 20;  // only the pages that get touched take up memory
-constexpr std::uintptr_t kPerThreadStream = 2;            // CU_STREAM_PER_THREAD
 
 [[noreturn]] void throw_out_of_memory(Device device, std::size_t bytes) {
   throw OutOfMemoryError(concat("out of memory: cannot allocate ", bytes, " bytes on ", device));
 }
 
 }  // namespace
-
-const void* identity_of_stream(void* stream) {
-  if (reinterpret_cast<std::uintptr_t>(stream) != kPerThreadStream) return stream;
-  thread_local const char marker = 0;
-  return &marker;
-}
 
 Pages::Pages(const std::shared_ptr<Gpu>& gpu, std::size_t bytes) {
   if (bytes == 0) return;
@@ -50,7 +43,7 @@ void Pages::Free::operator()(std::byte* data) const noexcept {
   }
   try {
     const ContextScope context(*gpu);
-    gpu->driver().wait_for_context();
+    gpu->wait_for_all_work();
     gpu->driver().free(data);
   } catch (...) {  // NOLINT(bugprone-empty-catch): the driver has shut down, and the memory went with it
   }

@@ -23,9 +23,6 @@ inline constexpr std::size_t kGpuAlignment = 256;
 
 constexpr std::size_t round_up(std::size_t bytes, std::size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
-// Equal only for the same queue of work, which equal handles need not be.
-const void* identity_of_stream(void* stream);
-
 // Pages from the system, or from the driver if there is a GPU. Giving a GPU's back waits for all of its work.
 class Pages {
  public:

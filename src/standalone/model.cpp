@@ -19,10 +19,6 @@ void load_libraries(LoadedModel& model) {
   if (needs("OpenMP")) const ThreadLimit loads_it(1);
   if (needs("oneDNN")) model.cpu_library = std::make_unique<CpuLibrary>();
   if (needs("cuBLASLt")) cublas_lt(model.variant().nvrtc_major);
-  if (needs("cuDNN")) {
-    const ContextScope context(*model.gpu);
-    model.gpu_convolutions = std::make_unique<GpuConvolutions>(model.gpu);
-  }
 }
 
 void load_kernels(LoadedModel& model) {

@@ -11,7 +11,6 @@
 
 #include "bundle/file.h"
 #include "runtime/cpu/libraries.h"
-#include "runtime/cuda/convolution.h"
 #include "runtime/cuda/gpu.h"
 #include "runtime/executor.h"
 #include "runtime/kernel_set.h"
@@ -53,7 +52,6 @@ struct LoadedModel {
 
   // Each is null unless the variant needs it.
   std::unique_ptr<CpuLibrary> cpu_library;
-  std::unique_ptr<GpuConvolutions> gpu_convolutions;
 
   std::unique_ptr<const KernelSet> kernels;  // for a kernel's bundle, in place of the next three
   KernelCode copy_code;

@@ -56,7 +56,7 @@ std::vector<std::int64_t> channels_last_strides(Dims sizes) {
 void BundleHost::call(const HostCall& call, Operands operands, Results results) {
   std::visit(
       [&]<class Kind>(const Kind& routine) {
-        if constexpr (std::is_same_v<Kind, std::monostate> || std::is_same_v<Kind, ReserveRandom>) {
+        if constexpr (std::is_same_v<Kind, std::monostate>) {
           throw BundleError(concat("the bundle calls ", call.op, ", which needs PyTorch"));
         } else {
           perform(routine, operands, results);
@@ -65,20 +65,17 @@ void BundleHost::call(const HostCall& call, Operands operands, Results results) 
       call.routine);
 }
 
+// On a GPU the executor convolves.
 void BundleHost::perform(const Convolution& convolution, Operands operands, Results results) {
+  FLYBACK_ASSERT(!model_.gpu, "a convolution on a GPU has the wrong operands");
   const TensorInfo& input = tensor_of(operands[0]);
   const TensorInfo& filters = tensor_of(operands[1]);
   const TensorInfo* bias = operands.size() > 2 && operands[2] != nullptr ? &tensor_of(operands[2]) : nullptr;
   const std::vector<std::int64_t> sizes = result_sizes(convolution, input.sizes, filters.sizes);
   results[0] = allocate(input.dtype, input.device, sizes, channels_last_strides(sizes)).owner;
-  if (model_.gpu) {
-    FLYBACK_ASSERT(bias == nullptr, "a convolution on a GPU has a bias");
-    model_.gpu_convolutions->convolve(*this, convolution, tensor_of(results[0]), input, filters);
-  } else {
-    limit_threads();
-    model_.cpu_library->convolve(*this, convolution, tensor_of(results[0]), input, filters, bias,
-                                 BundleValue::of(operands[1]).is_constant);
-  }
+  limit_threads();
+  model_.cpu_library->convolve(*this, convolution, tensor_of(results[0]), input, filters, bias,
+                               BundleValue::of(operands[1]).is_constant);
 }
 
 void BundleHost::perform(const Branch& branch, Operands operands, Results results) {
@@ -121,6 +118,11 @@ void BundleHost::perform(const Requirement& requirement, Operands operands, Resu
     if (at != std::string::npos) message.replace(at, 2, concat(integer_of(operand)));
   }
   throw InputError(message);
+}
+
+void BundleHost::perform(const ReserveRandom&, Operands operands, Results results) {
+  std::ranges::transform(generator_.reserve(integer_of(operands[0])), results.begin(),
+                         [&](std::int64_t result) { return make_integer(result); });
 }
 
 void BundleHost::run_sub_plan(int plan, Operands operands, Results results) {

@@ -87,6 +87,8 @@ def test_public_names():
     assert list(flyback.stats()) == [
         "kernel_launches",
         "fallback_calls",
+        "graph_replays",
+        "graph_captures",
         "kernels_built",
         "cache_hits",
         "graph_cache_hits",

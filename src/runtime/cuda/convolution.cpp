@@ -69,18 +69,18 @@ class GpuConvolutions::State {
  public:
   explicit State(std::shared_ptr<Gpu> gpu) : dnn_(cudnn()), gpu_(std::move(gpu)), pool_(pool_of(gpu_)) {}
 
-  void convolve(Host& host, const ConvolutionProblem& problem, const ConvolutionPointers& pointers) {
+  void convolve(GpuQueue& queue, const ConvolutionProblem& problem, const ConvolutionPointers& pointers) {
     WorkshopLease lease(pool_);
     Workshop& workshop = lease.workshop();
     if (workshop.handle == nullptr) workshop.handle = create_handle();
-    dnn_.check(dnn_.set_stream(workshop.handle, host.stream()), "use the stream");
+    dnn_.check(dnn_.set_stream(workshop.handle, queue.stream), "use the stream");
     bool has_run = false;
     const std::shared_ptr<ConvolutionPlan> plan = workshop.plans.find(problem, [&] {
       const SetUpScope set_up(gpu_->driver());
       has_run = true;
-      return std::make_shared<ConvolutionPlan>(workshop.handle, problem, host, pointers);
+      return std::make_shared<ConvolutionPlan>(workshop.handle, problem, queue, pointers);
     });
-    if (!has_run) plan->run(host, pointers);
+    if (!has_run) plan->run(queue, pointers);
   }
 
  private:
@@ -100,12 +100,12 @@ GpuConvolutions::GpuConvolutions(std::shared_ptr<Gpu> gpu) : state_(std::make_un
 
 GpuConvolutions::~GpuConvolutions() = default;
 
-void GpuConvolutions::convolve(Host& host, const Convolution& convolution, const TensorInfo& out,
+void GpuConvolutions::convolve(GpuQueue& queue, const Convolution& convolution, const TensorInfo& out,
                                const TensorInfo& input, const TensorInfo& filters) {
   const ConvolutionProblem problem{ConvolutionShape(convolution, out, input, filters),
                                    {alignment_of(input.data), alignment_of(filters.data), alignment_of(out.data)},
                                    convolution.allow_tf32};
-  state_->convolve(host, problem, {input.data, filters.data, out.data});
+  state_->convolve(queue, problem, {input.data, filters.data, out.data});
 }
 
 }  // namespace flyback

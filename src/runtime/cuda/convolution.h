@@ -5,6 +5,7 @@
 
 #include "plan/routine.h"
 #include "runtime/cuda/gpu.h"
+#include "runtime/cuda/queue.h"
 #include "runtime/host.h"
 
 namespace flyback {
@@ -15,8 +16,7 @@ class GpuConvolutions {
   explicit GpuConvolutions(std::shared_ptr<Gpu> gpu);  // loads cuDNN; a missing one is a ToolchainError
   ~GpuConvolutions();
 
-  // The GPU's context must be current. The stream and the workspace come from `host`.
-  void convolve(Host& host, const Convolution& convolution, const TensorInfo& out, const TensorInfo& input,
+  void convolve(GpuQueue& queue, const Convolution& convolution, const TensorInfo& out, const TensorInfo& input,
                 const TensorInfo& filters);
 
  private:

@@ -5,7 +5,6 @@
 #include <string>
 #include <utility>
 
-#include "runtime/scratch_memory.h"
 #include "support/error.h"
 
 namespace flyback {
@@ -62,7 +61,7 @@ bool has_note(const CudnnDescriptor& engine, Cudnn::Attribute name, decltype(kCa
 
 }  // namespace
 
-ConvolutionPlan::ConvolutionPlan(Cudnn::Handle handle, const ConvolutionProblem& problem, Host& host,
+ConvolutionPlan::ConvolutionPlan(Cudnn::Handle handle, const ConvolutionProblem& problem, GpuQueue& queue,
                                  const ConvolutionPointers& pointers)
     : dnn_(cudnn()), handle_(handle), problem_(problem) {
   const Cudnn::Descriptor graph = describe_graph();
@@ -78,7 +77,7 @@ ConvolutionPlan::ConvolutionPlan(Cudnn::Handle handle, const ConvolutionProblem&
       try {
         if (!is_allowed(config)) continue;
         prepare(config);
-        dnn_.check(execute(host, pointers), "run an engine");
+        dnn_.check(execute(queue, pointers), "run an engine");
         parts_.push_back(std::move(config));
         return;
       } catch (const ToolchainError& error) {
@@ -92,8 +91,8 @@ ConvolutionPlan::ConvolutionPlan(Cudnn::Handle handle, const ConvolutionProblem&
   throw ToolchainError(concat("cuDNN has no engine to ", problem.shape.action(), ": ", failure));
 }
 
-void ConvolutionPlan::run(Host& host, const ConvolutionPointers& pointers) {
-  const Cudnn::Status status = execute(host, pointers);
+void ConvolutionPlan::run(GpuQueue& queue, const ConvolutionPointers& pointers) {
+  const Cudnn::Status status = execute(queue, pointers);
   if (status != Cudnn::kSuccess) dnn_.fail(status, problem_.shape.action());
 }
 
@@ -172,8 +171,8 @@ void ConvolutionPlan::prepare(const CudnnDescriptor& config) {
   plan.get(Cudnn::kPlanWorkspaceBytes, &workspace_bytes_, 1);
 }
 
-Cudnn::Status ConvolutionPlan::execute(Host& host, const ConvolutionPointers& pointers) {
-  const ScratchMemory workspace(host, Device::Cuda, workspace_bytes_);
+Cudnn::Status ConvolutionPlan::execute(GpuQueue& queue, const ConvolutionPointers& pointers) {
+  const Workspace workspace(queue, workspace_bytes_);
   CudnnDescriptor pack(dnn_, Cudnn::kPack);
   pack.set(Cudnn::kPackPointers, pointers.data(), std::ssize(pointers));
   pack.set(Cudnn::kPackIds, kOperandIds.data(), std::ssize(kOperandIds));

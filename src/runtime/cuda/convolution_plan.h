@@ -9,7 +9,7 @@
 
 #include "runtime/convolution_shape.h"
 #include "runtime/cuda/cudnn_descriptor.h"
-#include "runtime/host.h"
+#include "runtime/cuda/queue.h"
 
 namespace flyback {
 
@@ -25,14 +25,14 @@ struct ConvolutionProblem {
   friend auto operator<=>(const ConvolutionProblem&, const ConvolutionProblem&) = default;
 };
 
-// The GPU's context must be current, and the handle must have the host's stream. It serves one thread at a time.
+// The GPU's context must be current, and the handle must have the queue's stream. It serves one thread at a time.
 class ConvolutionPlan {
  public:
   // Also runs the convolution, since an engine may refuse only then.
-  ConvolutionPlan(Cudnn::Handle handle, const ConvolutionProblem& problem, Host& host,
+  ConvolutionPlan(Cudnn::Handle handle, const ConvolutionProblem& problem, GpuQueue& queue,
                   const ConvolutionPointers& pointers);
 
-  void run(Host& host, const ConvolutionPointers& pointers);
+  void run(GpuQueue& queue, const ConvolutionPointers& pointers);
 
  private:
   Cudnn::Descriptor keep(CudnnDescriptor descriptor);
@@ -41,7 +41,7 @@ class ConvolutionPlan {
   Cudnn::Descriptor describe_graph();
   [[nodiscard]] bool is_allowed(const CudnnDescriptor& config) const;
   void prepare(const CudnnDescriptor& config);
-  Cudnn::Status execute(Host& host, const ConvolutionPointers& pointers);
+  Cudnn::Status execute(GpuQueue& queue, const ConvolutionPointers& pointers);
 
   const Cudnn& dnn_;
   Cudnn::Handle handle_;

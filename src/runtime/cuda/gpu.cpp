@@ -12,6 +12,8 @@ namespace {
 constexpr int kUsualSharedBytes = 48 * 1024;
 constexpr int kPortableClusterBlocks = 8;
 
+constexpr std::uintptr_t kPerThreadStream = 2;  // CU_STREAM_PER_THREAD
+
 std::mutex open_gpus_mutex;
 std::map<int, std::shared_ptr<Gpu>> open_gpus;
 
@@ -111,6 +113,17 @@ CublasLt::Handle Gpu::cublas_handle() {
     cublas_handle_ = handle;
   }
   return cublas_handle_;
+}
+
+CudaDriver::Result Gpu::wait_for_all_work() {
+  const std::scoped_lock lock(capture_mutex_);
+  return driver_.wait_for_context();
+}
+
+const void* identity_of_stream(void* stream) {
+  if (reinterpret_cast<std::uintptr_t>(stream) != kPerThreadStream) return stream;
+  thread_local const char marker = 0;
+  return &marker;
 }
 
 ContextScope::ContextScope(const Gpu& gpu) : gpu_(gpu) { renew(); }

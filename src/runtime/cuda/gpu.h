@@ -41,8 +41,12 @@ class Gpu {
   // These need the context to be current.
   void launch(const GpuKernel& kernel, const Grid& grid, void** arguments, void* stream) const;
   CublasLt::Handle cublas_handle();
+  // The driver refuses this during any capture, so it takes turns with ours.
+  CudaDriver::Result wait_for_all_work();
 
  private:
+  friend class GraphRecorder;
+
   explicit Gpu(int ordinal);
 
   const CudaDriver& driver_;
@@ -51,7 +55,12 @@ class Gpu {
   std::mutex mutex_;
   std::unordered_map<std::string, CudaDriver::Module> modules_;
   CublasLt::Handle cublas_handle_ = nullptr;
+  std::mutex capture_mutex_;
+  void* capture_stream_ = nullptr;
 };
+
+// Equal only for the same queue of work, which equal handles need not be.
+const void* identity_of_stream(void* stream);
 
 // Makes a GPU's context the thread's current one for a scope.
 class ContextScope {

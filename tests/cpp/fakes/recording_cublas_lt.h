@@ -1,6 +1,7 @@
 // A cuBLASLt that records its calls, holds them to the library's rules, and works out float32 and float64 products.
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 #include <map>
 #include <vector>
@@ -43,6 +44,7 @@ class RecordingCublasLt {
   bool has_algorithms = true;
   bool has_bias_epilogue = true;
   std::size_t workspace_bytes = 0;  // what each algorithm asks for
+  bool dirties_workspace = false;
 
   std::vector<LtAttributes> searches;  // the preferences of each
   std::vector<RecordedMatMul> calls;
@@ -148,9 +150,12 @@ class RecordingCublasLt {
     if (RecordingDriver::current_device < 0 || bytes < self->workspace_bytes) return Lt::kInvalidValue;
     const RecordedMatMul call{of(operation), of(a_layout), of(b_layout), of(c_layout),
                               of(d_layout),  workspace,    bytes,        stream};
-    self->calls.push_back(call);
-    if (call.d.type == Lt::kFloat32) multiply<float>(call, alpha, a, b, beta, c, d);
-    if (call.d.type == Lt::kFloat64) multiply<double>(call, alpha, a, b, beta, c, d);
+    RecordingDriver::enqueue(stream, [=](void* launched_on) {
+      self->calls.emplace_back(call).stream = launched_on;
+      if (self->dirties_workspace) std::fill_n(static_cast<char*>(workspace), bytes, -1);
+      if (call.d.type == Lt::kFloat32) multiply<float>(call, alpha, a, b, beta, c, d);
+      if (call.d.type == Lt::kFloat64) multiply<double>(call, alpha, a, b, beta, c, d);
+    });
     return Lt::kSuccess;
   }
 

@@ -163,8 +163,9 @@ class RecordingCudnn {
     const RecordedDescriptor& config = at(plan)[Cudnn::kPlanConfig];
     if (!config.engine.executes) return kNotSupported;
     if (const auto action = std::exchange(self->while_executing, nullptr)) action();
-    self->calls.push_back({config.engine.id, config[Cudnn::kSearchGraph][Cudnn::kGraphOperations], at(pack), handle,
-                           self->streams_.at(handle)});
+    const RecordedConvolution call{config.engine.id, config[Cudnn::kSearchGraph][Cudnn::kGraphOperations], at(pack),
+                                   handle, self->streams_.at(handle)};
+    RecordingDriver::enqueue(call.stream, [call](void* stream) { self->calls.emplace_back(call).stream = stream; });
     return 0;
   }
 

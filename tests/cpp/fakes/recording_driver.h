@@ -10,6 +10,7 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <memory>
 #include <span>
 #include <string>
 #include <utility>
@@ -44,20 +45,23 @@ struct RecordedMap {
 };
 
 // It stands in for the system's driver while it lives, and must outlive the executors made meanwhile. It has two GPUs.
+// A graph of its own stream's work performs that work when it is launched, but its kernels must have been declared.
 // As the real one does, it refuses work in the wrong context, and set-up during a capture unless that is relaxed.
 class RecordingDriver {
  public:
   static constexpr CudaDriver::Result kInvalidValue = 1;
   static constexpr CudaDriver::Result kInvalidContext = 201;
   static constexpr CudaDriver::Result kCaptureUnsupported = 900;
+  static constexpr CudaDriver::Result kCaptureInvalidated = 901;
 
   int version = 13000;
   int compute_capability = 90;
   int multiprocessors = 132;
-  bool is_capturing = false;
+  bool is_capturing = false;  // the caller's stream, whose launches are recorded at once
   CudaDriver::Result init_result = 0;
   CudaDriver::Result load_result = 0;
   CudaDriver::Result launch_result = 0;
+  std::string failing_graph_call;  // "begin", "kernel", "end", "instantiate", "patch" or "launch"
 
   // The bytes of each argument, which the real driver reads in the binary.
   std::map<std::string, std::vector<int>> signatures;
@@ -75,6 +79,9 @@ class RecordingDriver {
   int pinned_blocks = 0;
   std::vector<void*> waits;  // for streams
   int context_waits = 0;
+  int live_graphs = 0;  // executable ones too
+  int graph_launches = 0;
+  int patches = 0;
   float clock_milliseconds = 0;  // what a timing event records; on_launch may advance it
   int timing_events = 0;
 
@@ -89,6 +96,8 @@ class RecordingDriver {
     fill_kernels();
     fill_memory();
     fill_copies();
+    fill_capture();
+    fill_graphs();
     fill_timing();
     replace_cuda_driver(&table_);
     Gpu::forget_all();
@@ -113,7 +122,28 @@ class RecordingDriver {
 
   static bool allows_set_up() { return !self->is_capturing || capture_mode == CudaDriver::kCaptureModeRelaxed; }
 
+  // Does a library's work on a stream: now, or at each launch of the graph that is being captured.
+  static void enqueue(void* stream, std::function<void(void* stream)> work) {
+    if (!self->is_captured(stream)) return work(stream);
+    self->capture_->nodes.push_back({std::move(work)});
+  }
+
  private:
+  struct GraphNode {
+    std::function<void(void* stream)> library_work;  // empty for a kernel
+    CudaDriver::Function function = nullptr;
+    CudaDriver::LaunchConfig config = {};
+    std::vector<CudaDriver::LaunchAttribute> attributes = {};
+    std::vector<std::vector<char>> arguments = {};
+  };
+
+  // A node's handle is its index, plus one.
+  struct Graph {
+    std::vector<GraphNode> nodes;
+    std::shared_ptr<bool> is_alive = std::make_shared<bool>(true);  // of the graph that an executable one came from
+    void* stream = nullptr;                                         // of an executable one's first launch
+  };
+
   struct Function {
     std::string name;
     int device;
@@ -203,6 +233,7 @@ class RecordingDriver {
     if (function.device != current_device) return kInvalidContext;
     if (config->shared_bytes > function.most_shared_bytes) return kInvalidValue;
     if (self->launch_result != 0) return self->launch_result;
+    if (self->is_captured(config->stream)) return self->capture_kernel(*config, handle, arguments);
     const auto all = [](const std::array<unsigned, 3>& sides) { return sides[0] * sides[1] * sides[2]; };
     RecordedLaunch launch{function.name, all(config->grid), all(config->block), config->stream, current_device, {},
                           config->grid};
@@ -217,6 +248,105 @@ class RecordingDriver {
       std::memcpy(&launch.arguments.emplace_back(0), *arguments++, std::min(bytes, 8));
     }
     self->launches.push_back(launch);
+    return CudaDriver::kSuccess;
+  }
+
+  [[nodiscard]] bool is_captured(const void* stream) const { return capture_ != nullptr && stream == &capture_; }
+  static bool fails(const char* call) { return self->failing_graph_call == call; }
+
+  void copy_arguments(GraphNode& node, void** arguments) const {
+    node.arguments.clear();
+    for (const int bytes : signatures.at(reinterpret_cast<Function*>(node.function)->name)) {
+      const char* first = static_cast<const char*>(*arguments++);
+      node.arguments.emplace_back(first, first + bytes);
+    }
+  }
+
+  CudaDriver::Result capture_kernel(const CudaDriver::LaunchConfig& config, CudaDriver::Function function,
+                                    void** arguments) {
+    if (fails("kernel") || !signatures.contains(reinterpret_cast<Function*>(function)->name))
+      return kCaptureUnsupported;
+    capture_->nodes.push_back({{}, function, config, {config.attributes, config.attributes + config.attribute_count}});
+    copy_arguments(capture_->nodes.back(), arguments);
+    latest_node_ = reinterpret_cast<CudaDriver::Node>(capture_->nodes.size());
+    return CudaDriver::kSuccess;
+  }
+
+  void fill_capture() {
+    table_.create_stream = [](void** stream, unsigned flags) {
+      return flags == CudaDriver::kNonBlockingStream ? give<void*>(stream, &self->capture_) : kInvalidValue;
+    };
+    table_.begin_capture = [](void* stream, int mode) {
+      if (current_device < 0) return kInvalidContext;
+      if (stream != &self->capture_ || self->capture_ || mode != CudaDriver::kCaptureModeRelaxed) return kInvalidValue;
+      if (fails("begin")) return kCaptureUnsupported;
+      self->capture_ = std::make_unique<Graph>();
+      return CudaDriver::kSuccess;
+    };
+    table_.get_capture_nodes = [](void* stream, int* status, std::uint64_t*, CudaDriver::Graph*,
+                                  const CudaDriver::Node** nodes, std::size_t* count) {
+      *nodes = &self->latest_node_;
+      *count = 1;
+      return give(status, self->is_captured(stream) ? CudaDriver::kCaptureIsActive : 0);
+    };
+    table_.end_capture = [](void* stream, CudaDriver::Graph* graph) {
+      if (!self->is_captured(stream)) return kInvalidValue;
+      std::unique_ptr<Graph> captured = std::move(self->capture_);
+      if (fails("end")) return kCaptureInvalidated;
+      ++self->live_graphs;
+      return give(graph, reinterpret_cast<CudaDriver::Graph>(captured.release()));
+    };
+  }
+
+  void fill_graphs() {
+    using Exec = CudaDriver::GraphExec;
+    table_.instantiate_graph = [](Exec* executable, CudaDriver::Graph graph, unsigned long long) {
+      if (fails("instantiate")) return CudaDriver::kOutOfMemory;
+      ++self->live_graphs;
+      return give(executable, reinterpret_cast<Exec>(new Graph(*reinterpret_cast<Graph*>(graph))));
+    };
+    table_.set_kernel_node = [](Exec executable, CudaDriver::Node handle, const CudaDriver::KernelNode* launch) {
+      Graph& graph = *reinterpret_cast<Graph*>(executable);
+      GraphNode& node = graph.nodes.at(reinterpret_cast<std::uintptr_t>(handle) - 1);
+      if (fails("patch") || !*graph.is_alive || node.function != launch->function) return kInvalidValue;
+      node.config = {launch->grid, launch->block, launch->shared_bytes, nullptr, nullptr, node.config.attribute_count};
+      self->copy_arguments(node, launch->arguments);
+      ++self->patches;
+      return CudaDriver::kSuccess;
+    };
+    table_.launch_graph = launch_graph;
+    table_.destroy_executable = [](Exec executable) { return destroy(reinterpret_cast<Graph*>(executable)); };
+    table_.destroy_graph = [](CudaDriver::Graph handle) {
+      auto* graph = reinterpret_cast<Graph*>(handle);
+      *graph->is_alive = false;
+      return destroy(graph);
+    };
+  }
+
+  // It refuses a second stream, which the real one would make wait for the first.
+  static CudaDriver::Result launch_graph(CudaDriver::GraphExec executable, void* stream) {
+    Graph& graph = *reinterpret_cast<Graph*>(executable);
+    if (fails("launch") || (graph.stream != nullptr && graph.stream != stream)) return kInvalidValue;
+    graph.stream = stream;
+    ++self->graph_launches;
+    for (GraphNode& node : graph.nodes) {
+      if (node.library_work) {
+        node.library_work(stream);
+        continue;
+      }
+      std::vector<void*> arguments;
+      for (std::vector<char>& argument : node.arguments) arguments.push_back(argument.data());
+      node.config.stream = stream;
+      node.config.attributes = node.attributes.data();
+      if (const int result = launch(&node.config, node.function, arguments.data(), nullptr)) return result;
+    }
+    return CudaDriver::kSuccess;
+  }
+
+  static CudaDriver::Result destroy(Graph* graph) {
+    if (!allows_set_up()) return kCaptureUnsupported;
+    --self->live_graphs;
+    delete graph;
     return CudaDriver::kSuccess;
   }
 
@@ -308,6 +438,8 @@ class RecordingDriver {
   static inline RecordingDriver* self = nullptr;
   CudaDriver table_;
   std::deque<Function> functions_;
+  std::unique_ptr<Graph> capture_;  // under way. Its address is the stream that was created
+  CudaDriver::Node latest_node_ = nullptr;
   std::map<const char*, std::size_t> blocks_;
 };
 

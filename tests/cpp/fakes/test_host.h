@@ -6,6 +6,7 @@
 #include <cstring>
 #include <functional>
 #include <memory>
+#include <set>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -68,6 +69,10 @@ class TestHost : public Host {
 
   std::vector<std::string> events;  // "allocate 64", "free 64", "view", "copy", "call <op>", "matmul", "parallel_for"
   int live_values = 0;
+  std::int64_t live_bytes = 0;
+  std::int64_t peak_bytes = 0;
+  // Freed memory is filled with NaN and goes to the next allocation of its size, as a caching allocator's would.
+  bool recycles = false;
 
   // A tensor whose first element lies `offset` elements past an aligned address.
   HostValue tensor(DType dtype, Device device, Sizes sizes, Sizes strides, std::int64_t offset = 0) {
@@ -77,10 +82,18 @@ class TestHost : public Host {
     if (bytes > memory_limit) throw std::bad_alloc();
     events.push_back(concat("allocate ", bytes));
     void* memory = nullptr;
-    if (bytes > 0 && posix_memalign(&memory, 256, bytes) != 0) throw std::bad_alloc();
+    if (const auto idle = idle_memory_.lower_bound({bytes, nullptr});
+        idle != idle_memory_.end() && idle->first == bytes) {
+      memory = idle_memory_.extract(idle).value().second;
+    } else if (bytes > 0 && posix_memalign(&memory, 256, bytes) != 0) {
+      throw std::bad_alloc();
+    }
+    peak_bytes = std::max(peak_bytes, live_bytes += bytes);
     const std::shared_ptr<std::byte> storage(static_cast<std::byte*>(memory), [this, bytes](std::byte* data) {
       events.push_back(concat("free ", bytes));
-      std::free(data);
+      live_bytes -= bytes;
+      if (!recycles || bytes == 0) return std::free(data);
+      idle_memory_.emplace(bytes, std::memset(data, -1, bytes));
     });
     std::byte* data = bytes > 0 ? storage.get() + offset * bytes_of(dtype) : nullptr;
     return own({std::nullopt, storage, data, dtype, device, std::move(sizes), std::move(strides)});
@@ -109,7 +122,10 @@ class TestHost : public Host {
     for (HostValue output : std::exchange(outputs_, {})) TestHost::release(output);
   }
 
-  ~TestHost() override { release_outputs(); }
+  ~TestHost() override {
+    release_outputs();
+    for (const auto& [bytes, memory] : idle_memory_) std::free(memory);
+  }
 
   bool read_tensor(HostValue value, TensorInfo& tensor) override {
     const TestValue& held = get(value);
@@ -216,6 +232,7 @@ class TestHost : public Host {
   }
 
   std::vector<HostValue> outputs_;
+  std::set<std::pair<std::int64_t, void*>> idle_memory_;  // by size
 };
 
 }  // namespace flyback

@@ -28,7 +28,8 @@ class CudnnTest : public testing::Test {
     const auto side = [&](std::int64_t address, bool is_large) {
       return is_large ? tensor(address, large_, large_strides_) : tensor(address, small_, small_strides_);
     };
-    convolutions_.convolve(host_, settings_, side(kOut, settings_.transposed),
+    GpuQueue queue{host_, host_.stream()};
+    convolutions_.convolve(queue, settings_, side(kOut, settings_.transposed),
                            side(input_address, !settings_.transposed),
                            tensor(kFilters, Sizes{6, 2, 3, 2}, Sizes{12, 1, 4, 2}));
   }
