@@ -37,7 +37,7 @@ std::vector<Fallback> assign_routines(const AtenGraph& aten, Compiled& compiled)
   std::vector<Fallback> left = std::move(compiled.fallbacks);
   for (Step& step : compiled.plan.steps) {
     auto* call = std::get_if<HostCall>(&step);
-    if (call == nullptr || call->is_library) continue;
+    if (call == nullptr || call->is_library || std::holds_alternative<ReserveRandom>(call->routine)) continue;
     call->routine = routine_of(aten, aten.nodes[call->callee]);
     if (!std::holds_alternative<std::monostate>(call->routine)) {
       std::erase_if(left, [&](const Fallback& fallback) { return fallback.node == call->callee; });

@@ -81,6 +81,10 @@ FLYBACK_API flyback_status flyback_instance_create(const flyback_model* model, f
 /* Puts the buffers back as they were exported. `stream` is a CUstream, or null. */
 FLYBACK_API flyback_status flyback_instance_reset(flyback_instance* instance, void* stream);
 
+/* Starts the instance's random numbers afresh, as torch.manual_seed() does PyTorch's. A new instance has the seed 0,
+ * each run draws the next numbers, and a reset leaves them alone. */
+FLYBACK_API flyback_status flyback_instance_seed(flyback_instance* instance, uint64_t seed);
+
 FLYBACK_API void flyback_instance_free(flyback_instance* instance);
 
 /* Memory on the model's device, aligned to 64 bytes on the CPU and to 256 on a GPU. `allocate` returns null if it has

@@ -129,6 +129,7 @@ class Instance {
   }
 
   void reset(void* stream = nullptr) { RuntimeError::check(flyback_instance_reset(get(), stream)); }
+  void seed(std::uint64_t seed) { RuntimeError::check(flyback_instance_seed(get(), seed)); }
   void wait(void* stream = nullptr) { RuntimeError::check(flyback_wait(get(), stream)); }
 
  private:

@@ -31,9 +31,10 @@ _LONG_TAIL = (
 
 
 @functools.cache
-def decompositions() -> dict[Any, Any]:
+def decompositions(for_gpu: bool = False) -> dict[Any, Any]:
+    """With `for_gpu`, tensors on the CPU stand for a GPU's."""
     table = _torch.get_decompositions([operator.attrgetter(name)(torch.ops.aten) for name in _LONG_TAIL])
-    return table | {torch.ops.aten.native_dropout.default: _dropout_on_cpu}
+    return table if for_gpu else table | {torch.ops.aten.native_dropout.default: _dropout_on_cpu}
 
 
 def _dropout_on_cpu(x: torch.Tensor, p: float, train: bool | None) -> Any:

@@ -57,6 +57,12 @@ class Instance:
         """Put the buffers back as they were exported."""
         self._instance.reset()
 
+    def seed(self, seed: int) -> None:
+        """Start this instance's random numbers afresh, as ``torch.manual_seed`` does PyTorch's. The first seed is 0."""
+        if not isinstance(seed, int) or not -(2**63) <= seed < 2**64:
+            raise InputError(f"a seed must be an integer of at most 64 bits, not {seed!r}")
+        self._instance.seed(seed % 2**64)
+
 
 class Model(Instance):
     """A loaded bundle, which is also its own first instance."""

@@ -336,6 +336,11 @@ class LoadedInstance {
     is_fresh_ = true;
   }
 
+  void seed(std::uint64_t seed) {
+    seed_ = seed;
+    if (instance_) instance_->seed(seed);
+  }
+
   [[nodiscard]] std::string device() const { return ordinal_ < 0 ? "cpu" : concat("cuda:", ordinal_); }
 
  private:
@@ -351,6 +356,7 @@ class LoadedInstance {
     if (instance_ && ordinal == ordinal_) return instance_;
     auto made = call_runtime([&] { return std::make_shared<v1::Instance>(model_->on(ordinal)); });
     if (!instance_ || ordinal != ordinal_) {  // another thread may have been quicker
+      made->seed(seed_);
       instance_ = std::move(made);
       ordinal_ = ordinal;
       stream_ = nullptr;
@@ -379,6 +385,7 @@ class LoadedInstance {
   std::shared_ptr<v1::Instance> instance_;
   int ordinal_;
   void* stream_ = nullptr;  // of the latest call
+  std::uint64_t seed_ = 0;
   bool is_fresh_ = true;
 };
 
@@ -400,6 +407,7 @@ void bind_loaded_model(nb::module_& module) {
       .def(nb::init<std::shared_ptr<LoadedModel>, std::vector<bool>>())
       .def_prop_ro("device", &LoadedInstance::device)
       .def("run", &LoadedInstance::run)
+      .def("seed", &LoadedInstance::seed)
       .def("reset", &LoadedInstance::reset);
 
   module.def("describe_bundle", [](const fs::path& path, bool verify) {

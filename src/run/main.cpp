@@ -63,6 +63,7 @@ void run_model(const Options& options) {
       instance.reset();
       instance.wait();
     }
+    instance.seed(options.seed);
     const Clock::time_point start = Clock::now();
     outputs = instance.run(inputs.views(), run_options);
     instance.wait();

@@ -17,10 +17,20 @@ int read_count(std::string_view option, const std::string& text, int most) {
   return count;
 }
 
+std::uint64_t read_seed(const std::string& text) {
+  std::uint64_t seed = 0;
+  const char* const end = text.data() + text.size();
+  if (const auto read = std::from_chars(text.data(), end, seed); read.ptr != end || read.ec != std::errc()) {
+    throw UsageError(concat("expected an unsigned 64-bit number after --seed, got '", text, "'"));
+  }
+  return seed;
+}
+
 }  // namespace
 
 const char* const kUsage =
-    "usage: flyback-run MODEL --inputs FILE --outputs FILE [--repeat N] [--device D] [--threads N] [--verify]\n";
+    "usage: flyback-run MODEL --inputs FILE --outputs FILE [--repeat N] [--device D] [--threads N] [--seed N] "
+    "[--verify]\n";
 
 const char* const kHelp = R"(
 Runs a bundle that flyback.export wrote. A bundle holds native code: trust it as you would a shared library.
@@ -30,6 +40,7 @@ Runs a bundle that flyback.export wrote. A bundle holds native code: trust it as
   --repeat N      run N times, each from the exported state, and print times and peak memory on stderr
   --device D      cpu, cuda or cuda:1; by default cuda:0 if the bundle can run there, and otherwise the CPU
   --threads N     CPU threads; by default OpenMP's number
+  --seed N        for the model's random numbers, as torch.manual_seed takes it; by default 0
   --verify        check the weights against their checksums
   --help          print this
 
@@ -65,6 +76,8 @@ Options parse_options(std::span<const std::string_view> arguments) {
       options.device = value();
     } else if (name == "--repeat") {
       options.repeat = read_count(name, value(), kMostRepeats);
+    } else if (name == "--seed") {
+      options.seed = read_seed(value());
     } else if (name == "--threads") {
       options.threads = read_count(name, value(), kMostThreads);
     } else if (argument.starts_with('-')) {

@@ -1,6 +1,7 @@
 // flyback-run's command line.
 #pragma once
 
+#include <cstdint>
 #include <span>
 #include <string>
 #include <string_view>
@@ -20,6 +21,7 @@ struct Options {
   std::string device;  // empty for the runtime's choice
   int repeat = 0;      // 0 runs once, and reports no times
   int threads = 0;     // 0 for the runtime's choice
+  std::uint64_t seed = 0;
   bool verify = false;
   bool help = false;
 };

@@ -28,8 +28,9 @@ std::size_t bytes_spanned(DType dtype, Dims sizes, Dims strides) {
 
 }  // namespace
 
-BundleHost::BundleHost(const LoadedModel& model, std::span<BundleValue> weights, const FaultWord* faults)
-    : model_(model), weights_(weights), faults_(faults) {}
+BundleHost::BundleHost(const LoadedModel& model, std::span<BundleValue> weights, const FaultWord* faults,
+                       Generator& generator)
+    : model_(model), weights_(weights), faults_(faults), generator_(generator) {}
 
 void BundleHost::begin(const flyback_run_options& options) {
   stream_ = options.stream;

@@ -14,6 +14,7 @@
 #include "runtime/cpu/libraries.h"
 #include "runtime/host.h"
 #include "standalone/fault_word.h"
+#include "standalone/generator.h"
 #include "standalone/memory.h"
 #include "standalone/model.h"
 
@@ -44,7 +45,7 @@ struct BundleValue {
 class BundleHost final : public Host {
  public:
   // `weights` has a value for each of the bundle's. `faults` may be null.
-  BundleHost(const LoadedModel& model, std::span<BundleValue> weights, const FaultWord* faults);
+  BundleHost(const LoadedModel& model, std::span<BundleValue> weights, const FaultWord* faults, Generator& generator);
 
   // A run lies between these. The GPU's context must be current throughout.
   void begin(const flyback_run_options& options);
@@ -94,6 +95,7 @@ class BundleHost final : public Host {
   void perform(const Loop& loop, Operands operands, Results results);
   void perform(const ReadInteger& read, Operands operands, Results results);
   void perform(const Requirement& requirement, Operands operands, Results results);
+  void perform(const ReserveRandom& reserve, Operands operands, Results results);
   void run_sub_plan(int plan, Operands operands, Results results);
   void detach(Results results);
   std::uint64_t read_element(const TensorInfo& tensor);
@@ -102,6 +104,7 @@ class BundleHost final : public Host {
   const LoadedModel& model_;
   std::span<BundleValue> weights_;
   const FaultWord* faults_;
+  Generator& generator_;
   std::deque<BundleValue> values_;
   BundleValue* idle_ = nullptr;
 

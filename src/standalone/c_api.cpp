@@ -174,6 +174,13 @@ flyback_status flyback_instance_reset(flyback_instance* instance, void* stream) 
   });
 }
 
+flyback_status flyback_instance_seed(flyback_instance* instance, uint64_t seed) {
+  return guarded([&] {
+    require(instance != nullptr, "an instance");
+    instance->seed(seed);
+  });
+}
+
 void flyback_instance_free(flyback_instance* instance) { delete instance; }
 
 flyback_status flyback_run(flyback_instance* instance, const DLTensor* inputs, size_t input_count,

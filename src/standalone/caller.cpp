@@ -10,9 +10,10 @@
 
 namespace flyback {
 
-ModelCaller::ModelCaller(const LoadedModel& model, std::span<BundleValue> weights, const FaultWord* faults)
+ModelCaller::ModelCaller(const LoadedModel& model, std::span<BundleValue> weights, const FaultWord* faults,
+                         Generator& generator)
     : model_(model),
-      host_(model, weights, faults),
+      host_(model, weights, faults, generator),
       inputs_(host_, model.inputs.size()),
       stand_ins_(host_, model.inputs.size()),
       outputs_(host_, model.bundle.outputs.size()) {}

@@ -16,7 +16,7 @@ namespace flyback {
 class ModelCaller {
  public:
   // As BundleHost takes them.
-  ModelCaller(const LoadedModel& model, std::span<BundleValue> weights, const FaultWord* faults);
+  ModelCaller(const LoadedModel& model, std::span<BundleValue> weights, const FaultWord* faults, Generator& generator);
 
   // The spans' counts have been checked, and `outputs` start as null, as they are left after an exception.
   void call(std::span<const DLTensor> inputs, std::span<DLManagedTensorVersioned*> outputs,

@@ -12,6 +12,7 @@
 
 #include "standalone/caller.h"
 #include "standalone/fault_word.h"
+#include "standalone/generator.h"
 #include "standalone/model.h"
 
 namespace flyback {
@@ -25,6 +26,7 @@ class ModelInstance {
   void run(std::span<const DLTensor> inputs, std::span<DLManagedTensorVersioned*> outputs,
            const flyback_run_options& options);
   void reset(void* stream);
+  void seed(std::uint64_t seed) { generator_.seed(seed); }
   void wait(void* stream);
 
  private:
@@ -47,6 +49,7 @@ class ModelInstance {
   std::vector<State> states_;
   std::vector<BundleValue> weights_;
   std::unique_ptr<const FaultWord> faults_;  // null unless a kernel takes one
+  Generator generator_;
 
   // With state it is held for a whole run, and there is only ever one caller.
   std::mutex mutex_;

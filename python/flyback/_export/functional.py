@@ -59,7 +59,9 @@ def make_functional(program: torch.export.ExportedProgram) -> Functional:
     def examples() -> list[Any]:
         return [_contiguous_like(node.meta["val"]) for node in passed_nodes] + [weight.fake() for weight in weights]
 
-    table = decompositions() | dict.fromkeys([aten.index_copy.default, aten.index_add.default], _tie_lengths)
+    # Only a GPU's bundle draws random numbers, wherever the model was traced.
+    table = decompositions(for_gpu=True)
+    table = table | dict.fromkeys([aten.index_copy.default, aten.index_add.default], _tie_lengths)
     mode = _torch.fake_mode_of([node.meta.get("val") for node in source.graph.nodes])
     guards_before = len(_torch.guards_of(mode))
     with mode, torch.no_grad(), upsampling_kept_whole():

@@ -54,7 +54,7 @@ TEST_F(ApiTest, RefusesNullsAndUnknownOptions) {
   for (const flyback_status status :
        {flyback_load(nullptr, nullptr, &model), flyback_load(path().c_str(), nullptr, nullptr),
         flyback_instance_create(nullptr, nullptr), flyback_instance_reset(nullptr, nullptr),
-        flyback_wait(nullptr, nullptr), flyback_input_index(nullptr, "x", nullptr),
+        flyback_instance_seed(nullptr, 0), flyback_wait(nullptr, nullptr), flyback_input_index(nullptr, "x", nullptr),
         flyback_copy_to(&x.view(), kCpu, nullptr, nullptr), flyback_run(nullptr, &x.view(), 1, &output, 1, nullptr),
         flyback_run(instance.get(), nullptr, 1, &output, 1, nullptr),
         flyback_run(instance.get(), &x.view(), 1, nullptr, 1, nullptr),
