@@ -131,10 +131,11 @@ class TestMemory:
             return F.dropout(x, 0.25) + y
 
         x = torch.randn(40, 56, device=device, dtype=dtype)
-        assert_compiles(residual, x, x.flip(0), then=[(x.t(), x.t().flip(0))], kernels=1, fallbacks=1)
+        draws = int(device == "cpu")
+        assert_compiles(residual, x, x.flip(0), then=[(x.t(), x.t().flip(0))], kernels=1, fallbacks=draws)
         [kernel] = flyback.explain(residual, x, x.flip(0)).kernels
-        # Its result takes the place of what was drawn, so it has no buffer of its own.
-        assert len(set(re.findall(r"\b[bp]\d\b", kernel.source))) == (3 if device == "cpu" else 2)
+        # Its result takes the place of what was drawn, so it has no buffer of its own. A GPU stores no draw.
+        assert len(set(re.findall(r"\b[bp]\d\b", kernel.source))) == 3
 
     @parametrize("dynamic", [False, True])
     @parametrize("grad", [False, True])
