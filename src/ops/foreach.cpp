@@ -29,24 +29,21 @@ constexpr auto kFamilies = std::to_array<Family>({
     {"addcmul", "Scalar ScalarList", "addcmul.default"},
     {"addcdiv", "Scalar ScalarList", "addcdiv.default"},
     {"norm", "Scalar", "linalg_vector_norm.default"},
-    {"copy", "default", "copy.default"},
-    {"zero", "default", "zero.default"},
-    {"neg", "default", "neg.default"},
-    {"abs", "default", "abs.default"},
-    {"sign", "default", "sign.default"},
-    {"exp", "default", "exp.default"},
-    {"log", "default", "log.default"},
-    {"sqrt", "default", "sqrt.default"},
-    {"rsqrt", "default", "rsqrt.default"},
-    {"reciprocal", "default", "reciprocal.default"},
-    {"sigmoid", "default", "sigmoid.default"},
-    {"tanh", "default", "tanh.default"},
 });
+
+// These have one overload, as their plain ops do.
+constexpr auto kSimple = std::to_array<std::string_view>(
+    {"copy", "zero",  "neg",        "abs",     "sign",   "exp",  "expm1", "log",   "log1p", "log2", "log10",
+     "sqrt", "rsqrt", "reciprocal", "sigmoid", "sin",    "cos",  "tan",   "asin",  "acos",  "atan", "sinh",
+     "cosh", "tanh",  "erf",        "erfc",    "lgamma", "ceil", "floor", "round", "trunc", "frac"});
 
 const Lowering& plain_lowering(const std::string& op) {
   for (const Family& family : kFamilies) {
     if (op.starts_with(concat("aten._foreach_", family.name, '.')))
       return *lowerings().find(concat("aten.", family.plain));
+  }
+  for (const std::string_view name : kSimple) {
+    if (op == concat("aten._foreach_", name, ".default")) return *lowerings().find(concat("aten.", name, ".default"));
   }
   decline("it has no lowering");
 }
@@ -70,6 +67,7 @@ Values for_each_tensor(const Site& s) {
 }  // namespace
 
 void add_foreach(Table& table) {
+  for (const std::string_view name : kSimple) table.add(concat("_foreach_", name), for_each_tensor);
   for (const Family& family : kFamilies) {
     const std::string prefix = concat("_foreach_", family.name, '.');
     std::string names = prefix;

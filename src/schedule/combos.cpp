@@ -33,6 +33,7 @@ constexpr double kUnnoticedBytes = 256 * 1024;
 // These keep the pass linear.
 constexpr int kFurthestMove = 2048;
 constexpr std::size_t kCombosTried = 4;
+constexpr std::size_t kMostWriters = 128;
 
 struct Part {
   Device device = Device::Cpu;
@@ -106,7 +107,10 @@ class MemoryProfile {
 class Combiner {
  public:
   Combiner(Program& program, bool frees_inputs)
-      : program_(program), groups_(program.tasks.size()), memories_(program.buffers.size()) {
+      : program_(program),
+        owners_(owners_of_memory(program)),
+        groups_(program.tasks.size()),
+        memories_(program.buffers.size()) {
     find_uses(frees_inputs);
   }
 
@@ -119,7 +123,7 @@ class Combiner {
       const Kernel* kernel = task.kernel();
       const int group = kernel != nullptr && !kernel->has_scan() ? find_group(t, ready) : t;
       for (const int memory : uses_[t].reads) memories_[memory].readers.push_back(group);
-      for (const int memory : uses_[t].writes) memories_[memory].writer = group;
+      for (const int memory : uses_[t].writes) memories_[memory].writers.back().group = group;
       if (const auto* call = std::get_if<HostCall>(&task.work)) note_call(*call, t);
     }
     std::ranges::stable_sort(groups_, {}, &Group::place);
@@ -134,13 +138,19 @@ class Combiner {
   }
 
  private:
+  struct Writer {
+    int group = -1;
+    Interval places;
+  };
+
   // Buffers that pass their memory on in place count as one, so every order that is legal here keeps that reuse.
   struct Memory {
     int first = -1;
     int last = -1;
-    double bytes = 0;  // 0 if it is not ours to free
-    int writer = -1;   // groups
-    std::vector<int> readers;
+    double bytes = 0;             // 0 if it is not ours to free
+    std::vector<Writer> writers;  // of places that do not overlap, as in a long cat
+    int writable_after = -1;      // what the first of them waited for
+    std::vector<int> readers;     // groups
   };
 
   struct Group {
@@ -156,9 +166,8 @@ class Combiner {
   };
 
   void find_uses(bool frees_inputs) {
-    const std::vector<int> owners = owners_of_memory(program_);
     const auto touch = [&](int& buffer, int task) {
-      buffer = owners[buffer];
+      buffer = owners_[buffer];
       Memory& memory = memories_[buffer];
       if (memory.first < 0) memory.first = task;
       memory.last = task;
@@ -167,6 +176,7 @@ class Combiner {
       BufferUse& use = uses_.emplace_back(buffers_used(program_, program_.tasks[t]));
       for (int& buffer : use.reads) touch(buffer, t);
       for (int& buffer : use.writes) touch(buffer, t);
+      sort_distinct(use.writes);
     }
     for (Operand output : program_.outputs) {
       for_each_buffer(output, [&](int& buffer, bool) { touch(buffer, static_cast<int>(groups_.size())); });
@@ -183,18 +193,45 @@ class Combiner {
     profile_ = MemoryProfile(lives, groups_.size());
   }
 
+  [[nodiscard]] Interval places_written(int task, int memory) const {
+    const Kernel* kernel = program_.tasks[task].kernel();
+    if (kernel == nullptr) return {};
+    const auto goes_there = [&](const Write& write) { return owners_[write.buffer] == memory; };
+    if (std::ranges::count_if(kernel->writes, goes_there) != 1) return {};
+    return std::ranges::find_if(kernel->writes, goes_there)->index.range();
+  }
+
+  // Pins the group, and returns its place.
+  int await(int group) {
+    groups_[group].is_awaited = true;
+    return groups_[group].place;
+  }
+
+  int await_writers(const Memory& memory) {
+    int ready = -1;
+    for (const Writer& writer : memory.writers) ready = std::max(ready, await(writer.group));
+    return ready;
+  }
+
   // Returns the last place of anything that must run before the task.
   int follow_earlier_tasks(int task) {
     int ready = -1;
-    const auto follow = [&](int group) {
-      if (group < 0) return;
-      groups_[group].is_awaited = true;
-      ready = std::max(ready, groups_[group].place);
-    };
-    for (const int memory : uses_[task].reads) follow(memories_[memory].writer);
-    for (const int memory : uses_[task].writes) {
-      follow(memories_[memory].writer);
-      for (const int reader : std::exchange(memories_[memory].readers, {})) follow(reader);
+    for (const int read : uses_[task].reads) ready = std::max(ready, await_writers(memories_[read]));
+    for (const int written : uses_[task].writes) {
+      Memory& memory = memories_[written];
+      const Interval places = places_written(task, written);
+      const bool overlaps = std::ranges::any_of(memory.writers, [&](const Writer& other) {
+        return other.places.low <= places.high && places.low <= other.places.high;
+      });
+      if (overlaps || !memory.readers.empty() || memory.writers.size() == kMostWriters) {
+        int& after = memory.writable_after;
+        after = std::max(after, await_writers(memory));
+        for (const int reader : memory.readers) after = std::max(after, await(reader));
+        memory.writers.clear();
+        memory.readers.clear();
+      }
+      memory.writers.push_back({task, places});
+      ready = std::max(ready, memory.writable_after);
     }
     return ready;
   }
@@ -293,6 +330,7 @@ class Combiner {
   }
 
   Program& program_;
+  std::vector<int> owners_;       // by buffer: its memory
   std::vector<Group> groups_;     // by the task that began each
   std::vector<Memory> memories_;  // by the buffer that has it first
   std::vector<BufferUse> uses_;   // by task, of memories

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <unordered_map>
 
+#include "schedule/access_pattern.h"
 #include "support/text.h"
 
 namespace flyback {
@@ -38,11 +39,12 @@ class Outline {
     Kernel bare = part.kernel;
     // A Loaded atom carries its extent, which would have to change with the rest.
     if (std::ranges::count(bare.body, InstrKind::CheckIndex, &Instr::kind) == 0) {
+      const bool is_tiled = access_pattern(bare).transposed_axis >= 0;
       for (Axis& axis : bare.axes) {
         const bool is_inner = axis.reduced || &axis != &bare.axes.front();
         if (is_inner) inner_extents += concat(axis.extent, ',');
-        // A last vector may be partial, so a lone axis loses nothing by an odd length.
-        if (bare.axes.size() == 1 && axis.extent.is_constant()) {
+        // A last vector may be partial, though a tile may not, so an odd length seldom matters to the outermost axis.
+        if ((bare.axes.size() == 1 || (!is_inner && !is_tiled)) && axis.extent.is_constant()) {
           numbers.push_back(axis.extent.constant());
         } else {
           take(axis.extent);

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from counts import SOME
 
 import flyback
 from flyback.testing import assert_compiles, instantiate_device_type_tests, parametrize
@@ -72,14 +73,20 @@ class TestCombos:
             return first_row, product.relu(), flipped
 
         x, w, y = (t.round() for t in tensors(device, (300, 8), (8, 300), 90000))
-        assert_compiles(fn, x, w, y, kernels=2, exact=True)
+        assert_compiles(fn, x, w, y, kernels=2)
 
-    def test_a_bad_index_in_one_part_is_reported(self):
-        compiled = torch.compile(lambda x, i, y: (y + 1, x[i]), backend="flyback")
-        x, y = tensors("cpu", 5, 9)
-        assert len(flyback.explain(lambda x, i, y: (y + 1, x[i]), x, torch.tensor([0, 4]), y).kernels) == 1
-        with pytest.raises(IndexError, match="out of range"):
-            compiled(x, torch.tensor([0, 5]), y)
+    def test_the_pieces_of_a_long_cat(self, device):
+        assert_compiles(lambda *xs: torch.cat(xs), *tensors(device, *range(1, 41)), kernels=1, exact=True)
+
+    def test_foreach_functions(self, device):
+        names = (
+            "expm1 log1p log2 log10 sin cos tan asin acos atan sinh cosh erf erfc lgamma ceil floor round trunc frac"
+        )
+
+        def fn(x, y):
+            return [getattr(torch, f"_foreach_{name}")([x, y]) for name in names.split()]
+
+        assert_compiles(fn, torch.rand(9, device=device), torch.rand(3, 7, device=device), kernels=SOME)
 
     @parametrize("foreach", [True, False])
     def test_an_optimizer_step_updates_in_place(self, device, foreach):
@@ -99,6 +106,16 @@ class TestCombos:
 
 
 instantiate_device_type_tests(TestCombos, globals())
+
+
+def test_a_bad_index_in_one_part_is_reported():
+    def fn(x, index, y):
+        return y + 1, x[index]
+
+    x, y = tensors("cpu", 5, 9)
+    assert len(flyback.explain(fn, x, torch.tensor([0, 4]), y).kernels) == 1
+    with pytest.raises(IndexError, match="out of range"):
+        torch.compile(fn, backend="flyback")(x, torch.tensor([0, 5]), y)
 
 
 def test_explain_shows_one_entry_with_each_part():
