@@ -39,7 +39,8 @@ constexpr std::int64_t kMostKeptBytes = 2 << 20;
 // Smaller tensors are likely to be in a cache already. Longer rows would push themselves out of it.
 constexpr std::int64_t kFewestPrefetchedPoints = 1 << 18;
 constexpr Interval kPrefetchedRow{256, 1 << 18};
-constexpr std::int64_t kColumnLookahead = 2;  // in rows
+constexpr std::int64_t kColumnLookahead = 2;    // in rows
+constexpr std::int64_t kNarrowLookahead = 512;  // in elements
 
 // Rows that are run a lane each: those under two vectors long by default, and up to this in a candidate.
 constexpr std::int64_t kLongestShortRow = 64;
@@ -144,8 +145,7 @@ class Scheduler {
     for (CpuPass& pass : schedule_.passes) pass.cost = pass_cost(pass);
     divide_work();
     if (schedule_.loops == CpuLoops::Pointwise) schedule_.unroll = departure_.unroll;
-    if (schedule_.loops == CpuLoops::Rows && departure_.prefetches) prefetch_next_row();
-    if (schedule_.loops == CpuLoops::ColumnTiles && departure_.prefetches) prefetch_down_columns();
+    if (departure_.prefetches) place_prefetches();
     return std::move(schedule_);
   }
 
@@ -431,9 +431,42 @@ class Scheduler {
     schedule_.grain = ceil_div(std::max<std::int64_t>(kThreadCost / point_cost(), 1), max(item_points, 1));
   }
 
+  void place_prefetches() {
+    if ((kernel_.points(false) * kernel_.points(true)).hint() < kFewestPrefetchedPoints) return;
+    if (schedule_.loops == CpuLoops::ShortRows && !schedule_.passes.empty()) return prefetch_next_tile();
+    if (extent(schedule_.vector_axis).hint() < schedule_.lanes) return prefetch_narrow_rows();
+    if (schedule_.loops == CpuLoops::Rows) prefetch_next_row();
+    if (schedule_.loops == CpuLoops::ColumnTiles) prefetch_down_columns();
+  }
+
+  // Masked loads do not set the processor's own prefetcher going, and a row narrower than a vector has no others.
+  void prefetch_narrow_rows() {
+    const int axis =
+        schedule_.loops == CpuLoops::Columns ? static_cast<int>(kernel_.axes.size()) - 1 : schedule_.vector_axis - 1;
+    if (axis < 0) return;
+    const std::int64_t rows = kNarrowLookahead / std::max<std::int64_t>(extent(schedule_.vector_axis).hint(), 1);
+    for (const Access& access : accesses_of(kernel_)) {
+      const auto stride = streaming_stride(access.index, axis);
+      if (stride) schedule_.tail_prefetches.push_back({access.buffer, access.index + *stride * rows});
+    }
+  }
+
+  // Only the transposes touch memory, so the bus would idle between them. A step of a pass covers a vector's bytes.
+  void prefetch_next_tile() {
+    const Expr spread = kernel_.axis(schedule_.transposed_axis) * (schedule_.lanes - 1);
+    std::vector<Prefetch>& places = std::ranges::max_element(schedule_.passes, {}, &CpuPass::cost)->prefetches;
+    for (const auto& [instr, tile] : schedule_.load_tiles) {
+      const Instr& load = kernel_.body[instr];
+      const Expr stride = *stride_along(load.index, schedule_.vector_axis);
+      places.push_back({load.buffer, load.index + spread + stride * scaled(kPiece)});
+    }
+    for (const auto& [write, tile] : schedule_.write_tiles) {
+      places.push_back({kernel_.writes[write].buffer, kernel_.writes[write].index + spread});
+    }
+  }
+
   // The stride along `axis` of an access that streams through memory as both it and the lanes advance.
   [[nodiscard]] std::optional<Expr> streaming_stride(const Expr& index, int axis) const {
-    if ((kernel_.points(false) * kernel_.points(true)).hint() < kFewestPrefetchedPoints) return std::nullopt;
     const auto stride = stride_along(index, axis);
     return stride != Expr(0) && !has_loaded(index) && lanes_->use(index) == LaneUse::Contiguous ? stride : std::nullopt;
   }

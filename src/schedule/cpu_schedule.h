@@ -63,6 +63,7 @@ struct CpuSchedule {
   std::vector<CpuPass> passes;
   std::vector<int> final_checks;  // those that belong to no pass
   std::vector<int> final_writes;
+  std::vector<Prefetch> tail_prefetches;  // made by the first pass, if there is one, for each part of a vector
 
   // Places in scratch, in bytes.
   std::map<int, Expr> kept_values;  // by instruction

@@ -78,7 +78,7 @@ def test_dropout_on_the_cpu_leaves_the_draw_to_pytorch_only_if_it_must(monkeypat
     monkeypatch.setattr(_bernoulli, "draw_bernoulli", lambda *arguments: draws.append(1) or draw(*arguments))
     x = torch.randn(100, 333)
     results = []
-    for dropout in (F.dropout, torch.compile(lambda x, p: F.dropout(x, p), backend="flyback")):
+    for dropout in (F.dropout, torch.compile(lambda x, p: F.dropout(x, p) + 0, backend="flyback")):
         torch.manual_seed(1)
         results.append((dropout(x, 0.25), torch.get_rng_state()))
     torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -250,8 +250,14 @@ class Emitter {
     }
   }
 
+  void prefetch(const std::vector<Prefetch>& places) {
+    for (const Prefetch& place : places)
+      code_.line("__builtin_prefetch(", body_.address(place.buffer, place.index), ");");
+  }
+
   // All loads come before any write, since a kernel may work in place.
   void finish() {
+    if (body_.in_tail() && schedule_.passes.empty()) prefetch(schedule_.tail_prefetches);
     body_.compute(final_needs_of(kernel_, schedule_));
     for (const int write : schedule_.final_writes) body_.write(write);
   }
@@ -324,9 +330,8 @@ class Emitter {
   // One point of a pass. Accumulator K is aK followed by `subscript`.
   void write_step(const CpuPass& pass, const std::string& subscript) {
     const std::string kept_at = concat(" + (", text(schedule_.kept_index), ")");
-    for (const Prefetch& place : pass.prefetches) {
-      if (!body_.in_tail()) code_.line("__builtin_prefetch(", body_.address(place.buffer, place.index), ");");
-    }
+    if (!body_.in_tail()) prefetch(pass.prefetches);
+    if (body_.in_tail() && &pass == schedule_.passes.data()) prefetch(schedule_.tail_prefetches);
     // Users come first, so that a kept value hides those that only it needed.
     for (auto kept = earlier_kept_.rbegin(); kept != earlier_kept_.rend(); ++kept) {
       if (!std::ranges::binary_search(body_.missing(needs_of(kernel_, pass)), *kept)) continue;
@@ -364,7 +369,8 @@ class Emitter {
     }
     body_.hoist(needs);
     if (period > 1) code_.line("u64 steps = 0;");
-    for_axes(outer_reduced_axes(), needs, [&] {
+    // Hoisting into the innermost loop would compute again what an earlier pass has kept.
+    for_axes(outer_reduced_axes(), schedule_.loops == CpuLoops::ShortRows ? std::vector<int>() : needs, [&] {
       fill();
       if (period > 1) body_.open("if (++steps % ", period, " == 0)");
       if (period > 0) end_block();
@@ -390,6 +396,7 @@ class Emitter {
   // The passes of one row, or of one vector of columns.
   void write_passes() {
     const bool by_rows = schedule_.loops == CpuLoops::Rows;
+    earlier_kept_.clear();
     for (const CpuPass& pass : schedule_.passes) {
       std::vector<int> folds = pass.reduces;
       std::ranges::copy_if(body_.missing(needs_of(kernel_, pass)), std::back_inserter(folds),

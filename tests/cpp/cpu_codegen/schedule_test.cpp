@@ -61,6 +61,16 @@ TEST(CpuSchedule, PrefetchesWhileItComputes) {
   EXPECT_TRUE(schedule_of(softmax(16)).passes.at(1).prefetches.empty());
 }
 
+TEST(CpuSchedule, PrefetchesRowsThatOnlyMaskedLoadsRead) {
+  const auto columns = [](std::int64_t width) {
+    return schedule_of(concat("i0 < ", width, "\ni1 < 100000 reduced\nx: f32 = load b0[i0 + ", width,
+                              "*i1]\ny: f32 = reduce sum x\nwrite f32 b1[i0] = y"));
+  };
+  ASSERT_EQ(columns(4).tail_prefetches.size(), 1);
+  EXPECT_EQ(to_string(columns(4).tail_prefetches[0].index), "i0 + 4*i1 + 512");
+  EXPECT_TRUE(columns(50).tail_prefetches.empty());
+}
+
 TEST(CpuSchedule, OffersCandidatesThatDepartFromTheCostModel) {
   const auto candidate = [](std::int64_t length, int number) {
     const Kernel kernel = parse_kernel(softmax(length));
