@@ -522,7 +522,9 @@ def tracing_settings(gpus: Sequence[int]) -> list[Any]:
     """The state of the process that tracing reads, as values with a stable repr."""
     backends, c = torch.backends, torch._C
     flags = "flash_sdp mem_efficient_sdp math_sdp cudnn_sdp overrideable_sdp cudnn mkldnn nnpack"
-    dynamo_settings = [(name, getattr(torch._dynamo.config, name)) for name in torch._dynamo.config._config]
+    dynamo: Any = torch._dynamo.config
+    in_use = [name for name, entry in dynamo._config.items() if not getattr(entry, "deprecated", False)]
+    dynamo_settings = [(name, getattr(dynamo, name)) for name in in_use]
     if torch.cuda.is_initialized():
         gpus = [*gpus, torch.cuda.current_device()]
     return [
@@ -540,9 +542,10 @@ def tracing_settings(gpus: Sequence[int]) -> list[Any]:
         (torch.get_num_threads(), backends.cpu.get_cpu_capability()),
         backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported(),
         [(gpu, torch.cuda.get_device_name(gpu), torch.cuda.get_device_capability(gpu)) for gpu in gpus],
+        backends.cudnn.version() if gpus else None,
         torch.compiler.config.cache_key_tag,
         torch._functorch.config.get_config_copy(),
-        shapes_config.get_config_copy(),
+        shapes_config.get_config_copy(),  # type: ignore[attr-defined]
         [(name, value) for name, value in dynamo_settings if isinstance(value, (int, float))],
         sorted(TensorifyState.force_specializations),
     ]

@@ -175,6 +175,26 @@ def test_a_hit_trains_mutates_and_returns_views_as_eager(dynamic, monkeypatch):
         check(afresh(step, dynamic=dynamic), 6)
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_hit_on_the_gpu_draws_and_differentiates_as_eager():
+    def run(wrap):
+        def attend(q):
+            scaled = q * torch.tensor([0.5], device="cuda")
+            with torch.autocast("cuda"):
+                return F.dropout(F.scaled_dot_product_attention(scaled, q, q), 0.5)
+
+        torch.manual_seed(0)
+        q = torch.randn(2, 4, 16, 64, device="cuda", requires_grad=True)
+        result = wrap(attend)(q)
+        result.sum().backward()
+        return result, q.grad
+
+    eager = run(lambda fn: fn)
+    for outcome in (miss, hit):
+        with outcome():
+            assert_close(run(afresh), eager, atol=2e-2, rtol=2e-2)
+
+
 def test_a_hit_steps_its_own_optimizer():
     def stepped(wrap, start):
         weights = [torch.nn.Parameter(torch.full((3,), start + n)) for n in range(2)]

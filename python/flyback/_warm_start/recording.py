@@ -32,7 +32,7 @@ class Recording:
             getattr(graph, method)(*args, **kwargs)
         for name, value in graph_settings().items():  # a backward graph takes those of its first call
             setattr(graph, name, value)
-        calls = [call._replace(function=call.function or _function_of(call.op)) for call in self.calls]
+        calls = [call._replace(function=_function_of(call.op)) if _is_op(call.op) else call for call in self.calls]
         return Imported(graph, calls, self.constants, self.cuda_device)
 
 
