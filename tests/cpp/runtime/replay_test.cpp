@@ -207,7 +207,7 @@ class ReplayTest : public testing::Test {
   Expr integer;
   TensorRef scalar, x, weights;
   Values inputs, kept;
-  std::mt19937 random{1};  // NOLINT(bugprone-random-generator-seed): a failure must repeat
+  std::mt19937 random{1};
   std::int64_t random_offset = 0;
   std::shared_ptr<const Plan> plan;
   std::unique_ptr<Executor> executor, plain;
