@@ -2,11 +2,10 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include <sstream>
-
 #include "compile.h"
 #include "fakes/recording_driver.h"
 #include "fakes/test_host.h"
+#include "harness.h"
 #include "needs_nvrtc.h"
 
 namespace flyback {
@@ -15,17 +14,6 @@ namespace {
 using testing::ElementsAre;
 using testing::IsEmpty;
 using testing::UnorderedElementsAre;
-
-// The bytes of each parameter, as the kernel's source declares it.
-std::vector<int> declared_bytes(const std::string& source, const std::string& name) {
-  const std::size_t start = source.rfind(name + "(") + name.size() + 1;
-  std::istringstream list(source.substr(start, source.find(')', start) - start));
-  std::vector<int> bytes;
-  for (std::string parameter; std::getline(list, parameter, ',');) {
-    bytes.push_back(parameter.find('*') != std::string::npos || parameter.find("64") != std::string::npos ? 8 : 4);
-  }
-  return bytes;
-}
 
 // The graph is the negation of a contiguous matrix whose sizes are both symbols.
 class GpuPlans : public NeedsNvrtc {

@@ -6,9 +6,11 @@
 #include <cstring>
 #include <memory>
 #include <random>
+#include <sstream>
 
 #include "ir/interpret.h"
 #include "ir/parse.h"
+#include "schedule/combos.h"
 #include "schedule/elide_copies.h"
 #include "schedule/fusion.h"
 #include "schedule/split_reductions.h"
@@ -74,7 +76,10 @@ class Machine {
     const std::vector<Memory> at_start = memory_;
     for (std::size_t t = 0; t <= program_.tasks.size(); ++t) {
       if (!steps.empty()) follow(steps[t].before);
-      if (t < program_.tasks.size()) perform(program_.tasks[t]);
+      // A combo's parts run at once, so they must be right in another order than the program's.
+      const std::size_t first = t;
+      while (t + 1 < program_.tasks.size() && program_.tasks[t + 1].shares_launch) ++t;
+      for (std::size_t part = std::min(t + 1, program_.tasks.size()); part-- > first;) perform(program_.tasks[part]);
       if (!steps.empty()) follow(steps[t].after);
     }
     GraphResult result;
@@ -174,6 +179,10 @@ int Scheduled::kernels() const {
   return static_cast<int>(std::ranges::count_if(program.tasks, [](const Task& task) { return task.kernel(); }));
 }
 
+int Scheduled::launches() const {
+  return kernels() - static_cast<int>(std::ranges::count_if(program.tasks, &Task::shares_launch));
+}
+
 std::vector<std::string> Scheduled::refusals() const {
   std::vector<std::string> all;
   for (const Task& task : program.tasks) all.insert(all.end(), task.refusals.begin(), task.refusals.end());
@@ -203,6 +212,8 @@ Scheduled check_passes(const Graph& graph, const std::vector<Symbols>& runs) {
   check("split_reductions");
   fuse(program);
   check("fuse");
+  form_combos(program, false);
+  check("form_combos");
   scheduled.memory = plan_memory(program);
   check("plan_memory");
   return scheduled;
@@ -210,6 +221,16 @@ Scheduled check_passes(const Graph& graph, const std::vector<Symbols>& runs) {
 
 Scheduled check_passes(std::string_view graph, const std::vector<Symbols>& runs) {
   return check_passes(parse_graph(graph), runs);
+}
+
+std::vector<int> declared_bytes(const std::string& source, const std::string& name) {
+  const std::size_t start = source.rfind(name + "(") + name.size() + 1;
+  std::istringstream list(source.substr(start, source.find(')', start) - start));
+  std::vector<int> bytes;
+  for (std::string parameter; std::getline(list, parameter, ',');) {
+    bytes.push_back(parameter.find('*') != std::string::npos || parameter.find("64") != std::string::npos ? 8 : 4);
+  }
+  return bytes;
 }
 
 }  // namespace flyback

@@ -16,6 +16,7 @@ struct Scheduled {
   std::vector<MemorySteps> memory;
 
   [[nodiscard]] int kernels() const;
+  [[nodiscard]] int launches() const;
   [[nodiscard]] std::vector<std::string> refusals() const;
 
   template <class Kind>
@@ -32,5 +33,8 @@ struct Scheduled {
 // of `runs` gives the symbols for one run. The host call "negate" gives a new tensor, and "alias" its operand.
 Scheduled check_passes(const Graph& graph, const std::vector<std::vector<std::int64_t>>& runs = {{}});
 Scheduled check_passes(std::string_view graph, const std::vector<std::vector<std::int64_t>>& runs = {{}});
+
+// The bytes of each parameter, as a GPU kernel's source declares it.
+std::vector<int> declared_bytes(const std::string& source, const std::string& name);
 
 }  // namespace flyback
