@@ -481,6 +481,10 @@ def _no_memory_of_sizes() -> Iterator[None]:
         pgo._CODE_STATE = remembered
 
 
+def autocast_disabled() -> contextlib.AbstractContextManager[Any]:
+    return torch._C._DisableAutocast()
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 

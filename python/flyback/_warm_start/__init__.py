@@ -106,7 +106,8 @@ def _trace_and_store(key: str, options: Options, trace: Callable[[_torch.Compile
     with _failure_logged():
         if getattr(result, "__self__", None) is not forward[0]:
             ((entry.wrapping, backward),) = (describe() for describe in wrappings)
-            entry.backward = dumps(record(*backward)[1]) if backward else None
+            with torch.no_grad(), _torch.autocast_disabled():  # as AOTAutograd compiles it
+                entry.backward = dumps(record(*backward)[1]) if backward else None
         store()
     return result
 
