@@ -22,7 +22,7 @@ namespace {
 constexpr std::int64_t kFewestGpuBytes = 1 << 20;
 constexpr std::int64_t kFewestCpuBytes = 1 << 18;
 
-// A candidate must be this much faster than the default in three rounds of four.
+// A candidate must be this much faster than the default at its best, and ahead of it in three rounds of four.
 constexpr double kClearWin = 1.03;
 
 // What is remembered of a contest.
@@ -95,20 +95,21 @@ std::vector<int> largest_launches(const Plan& plan) {
   return steps;
 }
 
-// `samples` are by launch and then by round. A round's launches ran close together, so their ratio is steady.
+// `samples` are by launch and then by round. Other work on the machine only ever adds time, so best times are compared.
 Verdict judge(const std::vector<std::vector<double>>& samples, const std::vector<int>& candidates) {
   Verdict verdict{.timed = static_cast<int>(samples.size())};
-  double best = 1;
+  double best = kClearWin;
   for (std::size_t k = 1; k < samples.size(); ++k) {
-    std::vector<double> gains;
+    std::size_t wins = 0;
     for (std::size_t round = 0; round < samples[k].size(); ++round) {
-      gains.push_back(samples[k][round] > 0 ? samples[0][round] / samples[k][round] : 0);
+      wins += samples[0][round] > samples[k][round] ? 1 : 0;
     }
-    std::ranges::sort(gains);
-    if (gains.empty() || gains[gains.size() / 4] < kClearWin || gains[gains.size() / 2] <= best) continue;
-    best = gains[gains.size() / 2];
+    if (wins == 0 || wins * 4 < samples[k].size() * 3 || std::ranges::min(samples[k]) <= 0) continue;
+    const double gain = std::ranges::min(samples[0]) / std::ranges::min(samples[k]);
+    if (gain < best) continue;
+    best = gain;
     verdict.candidate = candidates[k];
-    verdict.percent_faster = static_cast<int>(std::lround((best - 1) * 100));
+    verdict.percent_faster = static_cast<int>(std::lround((gain - 1) * 100));
   }
   return verdict;
 }

@@ -283,8 +283,10 @@ class Scheduler {
     if (extent(along).range().high > kLongestShortRow || extent(across).hint() < kFewestShortRows) return false;
     int work = 0;
     for (const Instr& instr : kernel_.body) work += instr.kind == InstrKind::Apply ? info(instr.op).cost : 0;
+    // A single pass has less to gain from the transposes.
+    const std::int64_t longest = longest_short_row(schedule_.vector_bytes) / (schedule_.passes.size() > 1 ? 1 : 2);
     const bool pays = kernel_.axes[along].reduced
-                          ? extent(along).hint() <= longest_short_row(schedule_.vector_bytes)
+                          ? extent(along).hint() <= longest
                           : extent(along).hint() <= schedule_.vector_bytes / 8 && work >= kTurnedCost;
     if (pays == departure_.flips_short_rows) return false;
 
