@@ -147,7 +147,7 @@ class Scheduler {
   // Rows that are too short and odd for vectors lie end to end, so a block moves its own as one run of vectors.
   bool stage_short_rows() {
     constexpr std::int64_t kLongestRow = 512;
-    constexpr int kElementsForThread = 16;
+    constexpr int kElementsForThread = 24;
     constexpr int kMostBytes = 32 << 10;
     Kernel& kernel = s_.kernel;
     if (leaning_.is_plain || kernel.axes.size() != 2 || kernel.axes[0].reduced || kernel.has_scan()) return false;
@@ -156,7 +156,7 @@ class Scheduler {
     if (!length.is_constant() || elements > kLongestRow || kernel.axes[0].extent.hint() * elements < 8 * busy_)
       return false;
     const int threads = power_of_two(divide_up(elements, scaled(kElementsForThread, leaning_.depth)), 1, kWarp);
-    const int rows = block_of(256) / threads;
+    const int rows = std::max(block_of(128) / threads, kMostLanes);
 
     const Expr dense = kernel.axis(0) * length + kernel.axis(1);
     std::vector<int> staged;
@@ -209,8 +209,12 @@ class Scheduler {
     const Expr length = s_.steps(true);
     const bool scans = s_.kernel.has_scan();
     const bool is_reread = reads_rows_again(s_.kernel);
-    const int most_held = scaled(std::min(kResidentElements / s_.lanes, 16), leaning_.depth);
     const std::int64_t whole = std::max<std::int64_t>(length.hint(), 1);
+    int most_held = scaled(std::min(kResidentElements / s_.lanes, 16), leaning_.depth);
+    // A cluster waits on each exchange, which fewer and fuller threads do less often. Masks leave no registers for
+    // that.
+    const bool needs_cluster = !leaning_.is_plain && largest_cluster(target_) > 1 && whole > most_held * kMostThreads;
+    if (needs_cluster && is_reread && s_.lanes == kMostLanes && !s_.is_ragged() && leaning_.depth <= 1) most_held *= 2;
     s_.is_small = rows * whole <= 2 * busy_;
     s_.cluster = cluster_for(rows, whole, most_held, is_reread);
     const std::int64_t vectors = divide_up(whole, s_.cluster);
@@ -220,7 +224,8 @@ class Scheduler {
     s_.resident = (length.is_constant() || (is_reread && !s_.is_small)) && !scans &&
                   vectors <= std::int64_t{most_held} * (is_reread || s_.is_small ? most_threads : 256);
 
-    const int unroll = scans || s_.is_small ? 1 : std::min(unroll_for_latency(2 * kBytesInFlight), most_held);
+    const int in_flight = s_.cluster > 1 && is_reread ? kBytesInFlight : 2 * kBytesInFlight;
+    const int unroll = scans || s_.is_small ? 1 : std::min(unroll_for_latency(in_flight), most_held);
     std::int64_t threads = divide_up(vectors, s_.cluster > 1 && !s_.is_small ? std::max(unroll, most_held) : unroll);
     if (!s_.resident && threads > 256) {
       // Wider blocks than this wait longer at their ends, and pay only where rows are few or too long for the cache.
@@ -229,7 +234,9 @@ class Scheduler {
     }
     // A short row's threads should still cover a 32-byte sector between them.
     threads = std::max(threads, std::min<std::int64_t>(vectors, divide_up(16, s_.lanes)));
-    if (!length.is_constant() || s_.cluster > 1) threads = std::max<std::int64_t>(threads, kWarp);
+    // A dynamic row may grow.
+    if (!length.is_constant()) threads = std::max<std::int64_t>(threads, rows < busy_ ? kWarp : 8);
+    if (s_.cluster > 1) threads = std::max<std::int64_t>(threads, kWarp);
     if (threads > kWarp && given_threads_ > 0) threads = given_threads_;
     s_.reduced_threads =
         threads <= kWarp ? power_of_two(threads, 1, kWarp)
@@ -243,7 +250,7 @@ class Scheduler {
     const std::int64_t columns = std::max<std::int64_t>(s_.steps(false).hint(), 1);
     const Expr length = s_.steps(true);
     const std::int64_t rows = std::max<std::int64_t>(length.hint(), 1);
-    const int unroll = std::min(unroll_for_latency(2 * kBytesInFlight), 8);
+    const int unroll = std::min(2 * unroll_for_latency(2 * kBytesInFlight), 8);
     // Threads go down a column only as far as it takes to fill the card, and keep 32 elements side by side. Where so
     // few blocks would each take many steps, they are larger and keep 8.
     const bool is_narrow = given_threads_ == 0 && columns * s_.lanes <= 1024 && rows >= 256;

@@ -12,6 +12,9 @@ using Source = ProgramBuffer::Source;
 constexpr int kLongestWait = 64;
 // Reuse saves a trip to the allocator, which is worth this share of the peak.
 constexpr double kPeakSlack = 0.02;
+// An output's address changes from call to call. A small one on a GPU gets memory of its own, or every step that had
+// used its memory before would change too, and could not be replayed.
+constexpr double kSmallOutputBytes = 1 << 20;
 
 // In steps: a step is a task, or all the parts of a combo.
 struct Life {
@@ -96,6 +99,8 @@ class MemoryPlanner {
   }
 
   [[nodiscard]] bool can_take(int buffer, int step) const {
+    if (about(buffer).device == Device::Cuda && about(buffer).escapes && bytes(buffer) <= kSmallOutputBytes)
+      return false;
     return about(buffer).source == Source::Allocated && lives_[buffer].first == step && lives_[buffer].inherits < 0 &&
            is_dense(about(buffer).layout);
   }

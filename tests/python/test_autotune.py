@@ -23,7 +23,7 @@ def scaled_softmax(x, gain):
 
 class TestAutotune:
     def test_times_once_and_then_remembers(self, device, empty_cache):
-        x, gain = torch.randn(2048, 333, device=device), torch.randn(333, device=device)
+        x, gain = torch.randn(4096, 333, device=device), torch.randn(333, device=device)
         before = x.clone(), torch.get_rng_state(), flyback.stats()["kernel_launches"]
         (first,) = schedules(scaled_softmax, x, gain)
         assert re.search(r"; tuned: best of [2-6], ", first)
@@ -38,7 +38,7 @@ class TestAutotune:
         assert flyback.stats()["kernels_built"] == built
 
     def test_times_a_gather_only_where_ones_are_safe(self, device):
-        table, rows = torch.randn(600, 1024, device=device), torch.randint(5, 600, (500,), device=device)
+        table, rows = torch.randn(600, 1024, device=device), torch.randint(5, 600, (2000,), device=device)
         (safe,) = schedules(lambda table, rows: table[rows].softmax(-1), table, rows)
         assert "; tuned: " in safe
         (shifted,) = schedules(lambda table, rows: F.embedding(rows - 5, table).softmax(-1), table, rows)

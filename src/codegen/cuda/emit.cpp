@@ -2,7 +2,6 @@
 #include "codegen/emit.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "codegen/cuda/body.h"
 #include "codegen/cuda/draws.h"
@@ -117,7 +116,6 @@ class FrameWriter {
 
 Emitted emit_cuda(const Kernel& kernel, const Specialisation& parameters, const std::string& name, const Target& target,
                   int candidate) {
-  if (const char* x = std::getenv("FLYBACK_X")) candidate = std::atoi(x);  // TEMPORARY
   return cuda::FrameWriter(schedule_for_cuda(kernel, parameters, target, candidate), parameters, false).write(name);
 }
 

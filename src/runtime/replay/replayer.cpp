@@ -52,7 +52,8 @@ std::span<StretchGraphs> Replayer::stretches_at(const SizeValues& sizes) {
     known_.splice(known_.begin(), known_, found);
     return found->stretches;
   }
-  if (!state_.is_trial() && (!has_seen_lately() || credit_ <= 0)) return {};
+  // Layouts must leave enough for a capture, or they would take all that is earned.
+  if (!state_.is_trial() && (!has_seen_lately() || credit_ < (kLayoutCost + kCaptureCost) * steps)) return {};
 
   earn(-kLayoutCost * steps);
   SizedSpan sized{symbols_, {}};
