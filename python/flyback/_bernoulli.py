@@ -4,9 +4,9 @@ import functools
 
 import torch
 
-from flyback._core import draw_bernoulli, same_bytes
+from flyback._core import draw_bernoulli
 
-_FEWEST_ELEMENTS = 4096  # below this, copying the generator's state costs what the draw saves
+_FEWEST_ELEMENTS = 4096  # below this, the set-up costs what the draw saves
 
 
 def bernoulli(like: torch.Tensor, p: float, *, generator: torch.Generator | None = None) -> torch.Tensor:
@@ -14,21 +14,10 @@ def bernoulli(like: torch.Tensor, p: float, *, generator: torch.Generator | None
     is_plain = type(like) is torch.Tensor and like.is_cpu and like.is_contiguous()
     if is_plain and like.numel() >= _FEWEST_ELEMENTS and _draws_as_pytorch(like.dtype):
         out = torch.empty(like.shape, dtype=like.dtype, device="cpu")
-        if _draw(out.view(-1), p, torch.default_generator if generator is None else generator):
+        if draw_bernoulli(out.view(-1), p, torch.default_generator if generator is None else generator):
             return out
     drawn: torch.Tensor = torch.ops.aten.bernoulli.p(like, p, generator=generator)
     return drawn
-
-
-def _draw(out: torch.Tensor, p: float, generator: torch.Generator) -> bool:
-    before = generator.get_state()
-    after = before.clone()
-    # If another thread has drawn meanwhile, these numbers are the ones that it got. torch.equal would let go of
-    # the GIL, and so let a thread draw between the check and the update.
-    if not draw_bernoulli(out, p, after) or not same_bytes(generator.get_state(), before):
-        return False
-    generator.set_state(after)
-    return True
 
 
 @functools.cache
@@ -37,6 +26,7 @@ def _draws_as_pytorch(dtype: torch.dtype) -> bool:
     ours, theirs = torch.Generator().manual_seed(1), torch.Generator().manual_seed(1)
     for count, p in ((_FEWEST_ELEMENTS + 3, 0.9), (100_000, 0.3)):
         out = torch.empty(count, dtype=dtype, device="cpu")
-        if not _draw(out, p, ours) or not torch.equal(out, torch.empty_like(out).bernoulli_(p, generator=theirs)):
+        expected = torch.empty_like(out).bernoulli_(p, generator=theirs)
+        if not draw_bernoulli(out, p, ours) or not torch.equal(out, expected):
             return False
     return torch.equal(ours.get_state(), theirs.get_state())

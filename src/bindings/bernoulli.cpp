@@ -7,27 +7,18 @@
 #include <cstring>
 
 #include "bindings/torch_host.h"
+#include "bindings/torch_random.h"
 #include "plan/float_bits.h"
 
 namespace flyback {
 namespace {
 
-// MT19937 makes its words in blocks.
-constexpr int kBlock = 624;
+constexpr int kBlock = Twister::kBlock;
 constexpr int kMiddleWord = 397;
 constexpr int kBlocksAtOnce = 8;
 
 constexpr int kLanes = 8;
 using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
-
-// How Generator.get_state() starts.
-struct GeneratorState {
-  std::uint64_t seed;
-  std::int32_t left;  // one more than the words of the block that are unused
-  std::int32_t is_seeded;
-  std::uint64_t next;
-  std::array<std::uint64_t, kBlock> block;
-};
 
 // Vectors pass by reference, since the ABI for passing them by value differs with the instruction set.
 [[gnu::always_inline]] inline void read(Words& words, const std::uint32_t* from) {
@@ -58,7 +49,7 @@ struct GeneratorState {
 
 // An element takes two words, the high one first, and is `one` if their low 53 bits are below `threshold`.
 template <class Element>
-[[gnu::always_inline]] inline void fill(GeneratorState& state, Element* out, std::int64_t count, Element one,
+[[gnu::always_inline]] inline void fill(Twister& state, Element* out, std::int64_t count, Element one,
                                         std::uint64_t threshold) {
   // NOLINTNEXTLINE(modernize-use-using): g++ drops the attribute from an alias of a dependent type
   typedef Element Elements __attribute__((vector_size(sizeof(Element) * kLanes)));
@@ -96,7 +87,7 @@ template <class Element>
   state.left = kBlock + 1 - used;
 }
 
-[[gnu::always_inline]] inline void fill(GeneratorState& state, const TensorInfo& out, double probability) {
+[[gnu::always_inline]] inline void fill(Twister& state, const TensorInfo& out, double probability) {
   const auto threshold = static_cast<std::uint64_t>(std::ceil(std::ldexp(probability, 53)));
   const std::uint64_t one = argument_bits(1, out.dtype);
   switch (bytes_of(out.dtype)) {
@@ -109,7 +100,7 @@ template <class Element>
 #ifdef __x86_64__
 [[gnu::target("avx2")]]
 #endif
-void fill_widely(GeneratorState& state, const TensorInfo& out, double probability) {
+void fill_widely(Twister& state, const TensorInfo& out, double probability) {
   fill(state, out, probability);
 }
 
@@ -118,42 +109,27 @@ bool read_vector(TorchHost& host, nb::handle tensor, TensorInfo& vector) {
          vector.data != nullptr && vector.sizes.size() == 1 && vector.strides[0] == 1;
 }
 
-// Advances `state`. False, with nothing changed, if either tensor is not as expected.
-bool draw_bernoulli(nb::handle out, double probability, nb::handle state) {
+// False, with nothing changed, if the tensor or the generator is not as expected.
+bool draw_bernoulli(nb::handle out, double probability, nb::handle generator) {
   TorchHost host(TorchHost::ForKernel{});
   TensorInfo elements;
-  TensorInfo bytes;
   const bool is_probability = probability >= 0 && probability <= 1;
   if (!is_probability || !read_vector(host, out, elements) || !is_float(elements.dtype)) return false;
-  if (!read_vector(host, state, bytes) || bytes.sizes[0] < std::int64_t{sizeof(GeneratorState)}) return false;
-  GeneratorState generator{};
-  std::memcpy(&generator, bytes.data, sizeof(generator));
-  const bool is_in_step = generator.left == 1 || generator.next + generator.left == kBlock + 1;
-  if (generator.left < 1 || generator.left > kBlock || !is_in_step) return false;
-
-  host.expect_long_work();
-  if (host_isa() == CpuIsa::Portable) {
-    fill(generator, elements, probability);
-  } else {
-    fill_widely(generator, elements, probability);
-  }
-  std::memcpy(bytes.data, &generator, sizeof(generator));
-  return true;
-}
-
-bool same_bytes(nb::handle a, nb::handle b) {
-  TorchHost host(TorchHost::ForKernel{});
-  TensorInfo first;
-  TensorInfo second;
-  return read_vector(host, a, first) && read_vector(host, b, second) && first.sizes[0] == second.sizes[0] &&
-         std::memcmp(first.data, second.data, first.sizes[0]) == 0;
+  return draw_from_cpu_generator(generator, [&](Twister& state) {
+    const bool is_in_step = state.left == 1 || std::int64_t{state.next} + state.left == kBlock + 1;
+    if (state.left < 1 || state.left > kBlock || !is_in_step) return false;
+    host.expect_long_work();
+    if (host_isa() == CpuIsa::Portable) {
+      fill(state, elements, probability);
+    } else {
+      fill_widely(state, elements, probability);
+    }
+    return true;
+  });
 }
 
 }  // namespace
 
-void bind_bernoulli(nb::module_& module) {
-  module.def("draw_bernoulli", draw_bernoulli);
-  module.def("same_bytes", same_bytes);
-}
+void bind_bernoulli(nb::module_& module) { module.def("draw_bernoulli", draw_bernoulli); }
 
 }  // namespace flyback

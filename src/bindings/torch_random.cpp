@@ -1,5 +1,5 @@
-// No stable function moves a generator on, so this uses two that PyTorch exports to C++, and tests what it assumes of
-// their types.
+// No stable function moves a generator on, so this uses some that PyTorch exports to C++, and tests what it assumes
+// of their types.
 #include "bindings/torch_random.h"
 
 #include <nanobind/nanobind.h>
@@ -44,6 +44,20 @@ struct GeneratorApi {
   std::string obstacle;
 };
 
+struct TwisterApi {
+  Twister (*get)(GeneratorImpl* generator) = nullptr;
+  void (*set)(GeneratorImpl* generator, Twister state) = nullptr;
+};
+
+std::string torch_version() {
+  return nb::cast<std::string>(nb::str(nb::module_::import_("torch").attr("__version__")));
+}
+
+bool is_known_release(const std::string& version) {
+  const std::pair release{std::stoi(version), std::stoi(version.substr(version.find('.') + 1))};
+  return kOldestRelease <= release && release <= kNewestRelease;
+}
+
 GeneratorImpl* generator_in(nb::handle object) {
   return reinterpret_cast<GeneratorImpl*>(nb::cast<std::uintptr_t>(object.attr("_cdata")));
 }
@@ -68,9 +82,7 @@ bool passes_self_test(const GeneratorApi& api, const nb::module_& torch, int cud
 GeneratorApi load_api(int cuda_device) {
   GeneratorApi api;
   const nb::module_ torch = nb::module_::import_("torch");
-  const auto version = nb::cast<std::string>(nb::str(torch.attr("__version__")));
-  const std::pair release{std::stoi(version), std::stoi(version.substr(version.find('.') + 1))};
-  if (release < kOldestRelease || release > kNewestRelease) {
+  if (const std::string version = torch_version(); !is_known_release(version)) {
     api.obstacle = concat("it is not known how PyTorch ", version, " draws its random numbers");
     return api;
   }
@@ -95,6 +107,22 @@ const GeneratorApi& generator_api(int cuda_device) {
   return *api;
 }
 
+// The GIL guards it too.
+const TwisterApi& twister_api() {
+  static std::optional<TwisterApi> api;
+  if (!api) {
+    TwisterApi loaded;
+    if (is_known_release(torch_version())) {
+      const SharedLibrary library =
+          SharedLibrary::open({"libtorch_cpu.so"}, "PyTorch's libtorch_cpu.so", "Install PyTorch again.");
+      library.find("_ZN2at16CPUGeneratorImpl6engineEv", loaded.get);
+      library.find("_ZN2at16CPUGeneratorImpl10set_engineENS_14mt19937_engineE", loaded.set);
+    }
+    if (!api) api = loaded;
+  }
+  return *api;
+}
+
 }  // namespace
 
 std::string random_obstacle(int cuda_device) { return generator_api(cuda_device).obstacle; }
@@ -106,6 +134,18 @@ std::array<std::int64_t, 3> reserve_random(int cuda_device, std::int64_t increme
   const std::scoped_lock lock(generator->mutex);
   const PhiloxState state = api.advance(generator, increment);
   return {state.seed, state.offset, state.is_captured ? state.offset_in_graph : -1};
+}
+
+bool draw_from_cpu_generator(nb::handle generator, const std::function<bool(Twister&)>& draw) {
+  const TwisterApi& api = twister_api();
+  if (api.get == nullptr || api.set == nullptr) return false;
+  GeneratorImpl* impl = generator_in(generator);
+  if (impl->device_type != 0 || impl->device_index != -1) return false;
+  const std::scoped_lock lock(impl->mutex);
+  Twister state = api.get(impl);
+  if (!draw(state)) return false;
+  api.set(impl, state);
+  return true;
 }
 
 }  // namespace flyback

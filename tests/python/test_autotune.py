@@ -1,6 +1,7 @@
 """mode="max-autotune", and the CPU's own draw for dropout."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -85,12 +86,13 @@ def test_dropout_on_the_cpu_leaves_the_draw_to_pytorch_only_if_it_must(monkeypat
     assert len(draws) == is_reproduced
 
 
-def test_a_draw_gives_way_to_another_thread(monkeypatch):
-    draw = _bernoulli.draw_bernoulli
-    if not _bernoulli._draws_as_pytorch(torch.float32):
-        pytest.skip("this PyTorch draws in another way")
-    monkeypatch.setattr(_bernoulli, "draw_bernoulli", lambda *arguments: (draw(*arguments), torch.rand(3))[0])
-    drawn = _bernoulli.bernoulli(torch.empty(5000), 0.5)
-    torch.manual_seed(0)
-    torch.rand(3)
-    assert torch.equal(drawn, torch.empty(5000).bernoulli_(0.5))
+def test_threads_never_draw_the_same_numbers():
+    like, turns = torch.empty(5000), 300
+    ours, theirs = torch.Generator().manual_seed(5), torch.Generator().manual_seed(5)
+    draws = [_bernoulli.bernoulli, _bernoulli.bernoulli, torch.bernoulli]
+    with ThreadPoolExecutor(len(draws)) as threads:
+        drawn = list(threads.map(lambda draw: [draw(like, 0.5, generator=ours) for _ in range(turns)], draws))
+    expected = [torch.bernoulli(like, 0.5, generator=theirs) for _ in range(turns * len(draws))]
+    contents = lambda masks: sorted(mask.numpy().tobytes() for mask in masks)
+    assert contents(mask for masks in drawn for mask in masks) == contents(expected)
+    assert torch.equal(ours.get_state(), theirs.get_state())
