@@ -8,6 +8,7 @@ from torch.fx import GraphModule
 from flyback import _torch
 from flyback._attention import guard_attention_sizes, lift_row_masks
 from flyback._decompositions import decompositions
+from flyback._draw_order import draws_in_eager_order
 from flyback._options import parse_options
 from flyback._stride_repairs import stride_repairs
 from flyback._type_repairs import traced_types_repaired
@@ -28,7 +29,7 @@ def backend_around(compiler: _torch.Compiler, for_gpu: bool = False) -> _torch.C
     def flyback(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         guard_attention_sizes(gm)
         lift_row_masks(gm)
-        with upsampling_kept_whole(), traced_types_repaired():
+        with upsampling_kept_whole(), traced_types_repaired(), draws_in_eager_order():
             return _torch.through_aot_autograd(gm, example_inputs, compiler, decompositions(for_gpu) | stride_repairs())
 
     return flyback

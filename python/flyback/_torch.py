@@ -40,6 +40,7 @@ from torch.fx.node import _side_effectful_functions
 from torch.utils import _pytree as pytree
 from torch.utils import _triton as triton_support
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.functions import FloorDiv, PythonMod
 
 from flyback._core import CompiledGraph, InputError
@@ -247,6 +248,26 @@ def divert_decomposition(op: OpOverload, applies: Callable[[], bool], kernel: Ca
         if key in op.py_kernels:
             op.py_kernels[key] = functools.partial(choose, op.py_kernels[key])
     op._dispatch_cache.clear()
+
+
+def divert_call(op: OpOverload, applies: Callable[[], bool], kernel: Callable[..., Any]) -> None:
+    """While `applies()`, trace `kernel` in place of `op`, even within a composite op, ahead of functionalisation.
+
+    It may return NotImplemented to go on as usual.
+    """
+    key = torch.DispatchKey.PythonTLSSnapshot  # unlike autograd's keys, it is there in inference mode
+
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        result = kernel(*args, **kwargs) if applies() else NotImplemented
+        return op._op_dk(key, *args, **kwargs) if result is NotImplemented else result
+
+    op.py_kernels[key] = choose
+    op._dispatch_cache.clear()
+
+
+def outside_tracing() -> contextlib.AbstractContextManager[Any]:
+    """Ops within it run on real tensors, and are not recorded."""
+    return cast(contextlib.AbstractContextManager[Any], _disable_current_modes())  # type: ignore[no-untyped-call]
 
 
 def call_autograd_kernel(op: OpOverload, *args: Any) -> Any:

@@ -226,6 +226,31 @@ class TestDraws:
 instantiate_device_type_tests(TestDraws, globals(), only_for="cuda")
 
 
+class TestDrawsInPlace:
+    @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+    def test_they_follow_the_order_of_memory(self, device, mode):
+        def fn(x, written):
+            written[:, 1:].bernoulli_(0.3)
+            return {
+                "in place": x.clone().bernoulli_(0.4),
+                "not in place": torch.bernoulli(x, 0.4),
+                "dropout in place": F.dropout(x.clone(), 0.5, inplace=True),
+                "alpha dropout": F.alpha_dropout(torch.ones_like(x), 0.5, training=True) > 0,
+                "an input with gaps": written.clone(),
+            }
+
+        x = torch.randn(4, 5, 7, 6, device=device).permute(0, 3, 1, 2)
+        results = []
+        for run in (compile_whole(fn, dynamic=mode is torch.enable_grad), fn):
+            torch.manual_seed(SEED)
+            with mode():
+                results.append(run(x, torch.zeros(30, 20, device=device).t()))
+        assert not differences(*results)
+
+
+instantiate_device_type_tests(TestDrawsInPlace, globals())
+
+
 def test_draws_fuse_for_a_gpu():
     def fn(x, y):
         return F.dropout(x, 0.1) + y * torch.randn_like(y) + torch.bernoulli(y) + torch.randint_like(x, 9)

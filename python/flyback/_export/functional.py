@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 from flyback import _torch
 from flyback._core import InputError
 from flyback._decompositions import decompositions
+from flyback._draw_order import draws_in_eager_order
 from flyback._export.kernel_strides import has_user_kernels, keep_kernel_strides
 from flyback._export.signature import is_passed
 from flyback._export.weights import Weight, arrange_weights, store_filters_channels_last
@@ -64,7 +65,7 @@ def make_functional(program: torch.export.ExportedProgram) -> Functional:
     table = table | dict.fromkeys([aten.index_copy.default, aten.index_add.default], _tie_lengths)
     mode = _torch.fake_mode_of([node.meta.get("val") for node in source.graph.nodes])
     guards_before = len(_torch.guards_of(mode))
-    with mode, torch.no_grad(), upsampling_kept_whole():
+    with mode, torch.no_grad(), upsampling_kept_whole(), draws_in_eager_order():
         # Functionalising takes as long as tracing does, and most models have no need of it.
         gm = _torch.trace(run, examples(), table) if _only_reads(source) else None
         if gm is None or not _only_reads(gm):
