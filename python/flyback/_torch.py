@@ -32,6 +32,7 @@ from torch._prims_common import is_contiguous_or_false, suggest_memory_format
 from torch._subclasses import fake_impls
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+from torch.backends import opt_einsum
 from torch.fx import GraphModule, Node
 from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -564,6 +565,7 @@ def tracing_settings(gpus: Sequence[int]) -> list[Any]:
         (c._get_sdp_priority_order(), c._get_math_sdp_allow_fp16_bf16_reduction(), backends.mha.get_fastpath_enabled()),
         (backends.cudnn.benchmark, backends.cudnn.deterministic, c._get_mkldnn_deterministic()),
         [c._get_fp32_precision_getter("mkldnn", op) for op in ("matmul", "conv", "rnn")],
+        (opt_einsum.is_available(), opt_einsum.enabled, opt_einsum.strategy),
         (torch.get_num_threads(), backends.cpu.get_cpu_capability()),
         backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported(),
         [(gpu, torch.cuda.get_device_name(gpu), torch.cuda.get_device_capability(gpu)) for gpu in gpus],

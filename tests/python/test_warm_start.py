@@ -91,7 +91,7 @@ def test_every_change_that_matters_misses():
         finally:
             change(usual)
 
-    shared = torch.ones(2, 2)
+    shared, plans_einsum = torch.ones(2, 2), torch.backends.opt_einsum.is_available()
     set_precision = functools.partial(setattr, torch.backends.cuda.matmul, "fp32_precision")
     changes = {
         "none": run,
@@ -114,6 +114,9 @@ def test_every_change_that_matters_misses():
         "TF32": lambda: with_setting(set_precision, "tf32", torch.backends.cuda.matmul.fp32_precision),
         "deterministic": lambda: with_setting(torch.use_deterministic_algorithms, True, False),
         "default dtype": lambda: with_setting(torch.set_default_dtype, torch.float64, torch.float32),
+        "einsum's planner": lambda: under(
+            mock.patch.object(torch.backends.opt_einsum, "is_available", return_value=not plans_einsum)
+        ),
         "option": lambda: run(options={"fallback": "error"}),
         "flyback's version": lambda: under(mock.patch.object(flyback, "__version__", "99")),
         "flyback's code": lambda: under(mock.patch("flyback._warm_start.key._IDENTITY", "other")),
