@@ -56,7 +56,7 @@ Facts facts_for(const AtenGraph& aten, bool is_aligned, bool is_small) {
 }
 
 Draft draft_variant(const Bundle& bundle, const std::vector<ExportedGraph>& graphs, const Target& target,
-                    std::vector<Refusal>& refusals) {
+                    std::vector<RefusedOp>& refusals) {
   Draft draft;
   draft.variant.target = target;
   std::vector<BundledPlan>& plans = draft.variant.plans;
@@ -138,9 +138,9 @@ std::vector<Target> export_targets(const std::vector<std::string>& names) {
   return targets;
 }
 
-std::vector<Refusal> add_variants(Bundle& bundle, const std::vector<ExportedGraph>& graphs,
-                                  const std::vector<Target>& targets) {
-  std::vector<Refusal> refusals;
+std::vector<RefusedOp> add_variants(Bundle& bundle, const std::vector<ExportedGraph>& graphs,
+                                    const std::vector<Target>& targets) {
+  std::vector<RefusedOp> refusals;
   std::vector<Draft> drafts;
   drafts.reserve(targets.size());
   for (const Target& target : targets) drafts.push_back(draft_variant(bundle, graphs, target, refusals));

@@ -19,7 +19,7 @@ struct ExportedGraph {
 };
 
 // An op that only PyTorch can run.
-struct Refusal {
+struct RefusedOp {
   int graph = -1;
   int node = -1;
   std::string reason;
@@ -30,7 +30,7 @@ std::vector<Target> export_targets(const std::vector<std::string>& names);
 
 // Adds a variant for each target. A graph names only earlier ones, and the last is the model. If any op is refused,
 // nothing is built or added.
-std::vector<Refusal> add_variants(Bundle& bundle, const std::vector<ExportedGraph>& graphs,
-                                  const std::vector<Target>& targets);
+std::vector<RefusedOp> add_variants(Bundle& bundle, const std::vector<ExportedGraph>& graphs,
+                                    const std::vector<Target>& targets);
 
 }  // namespace flyback

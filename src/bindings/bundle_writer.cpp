@@ -44,7 +44,7 @@ class BundleWriter {
     bundle_.outputs = std::move(outputs);
     bundle_.signature = std::move(signature);
     std::vector<std::tuple<int, int, std::string>> refused;
-    for (const Refusal& refusal : add_variants(bundle_, graphs_, targets_)) {
+    for (const RefusedOp& refusal : add_variants(bundle_, graphs_, targets_)) {
       refused.emplace_back(refusal.graph, refusal.node, refusal.reason);
     }
     if (refused.empty()) write_bundle(path, bundle_, contents_);

@@ -61,7 +61,7 @@ Values max_pool(const Site& s) {
   }
 
   Expr first_inside = 0;
-  for (int dim = windows.first_dim(); const Span& span : windows.spans) {
+  for (int dim = windows.first_dim(); const WindowSpan& span : windows.spans) {
     first_inside = first_inside * x.size(dim++) + max(span.start, mod(span.start, span.dilation));
   }
   Value position = s.index(first_inside, s.shape());
@@ -124,7 +124,7 @@ Value divisor_of(const Site& s, const Windows& windows, DType dtype) {
   require(!s.equals("divisor_override", 0), "it divides by 0");
   if (s.has("divisor_override")) return s.operand("divisor_override", dtype);
   Expr count = 1;
-  for (const Span& span : windows.spans) count *= span.count;
+  for (const WindowSpan& span : windows.spans) count *= span.count;
   return cast(s.index(count, windows.sizes), dtype);
 }
 

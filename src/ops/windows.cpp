@@ -13,7 +13,7 @@ Tap tap_at(const Windows& windows, const Shape& sizes, std::span<const Expr> off
   Tap tap{sizes, coordinates(windows.sizes), 0, 0};
   std::vector<Expr> margins;
   for (std::size_t k = 0, dim = windows.first_dim(); k < windows.spans.size(); ++k, ++dim) {
-    const Span& span = windows.spans[k];
+    const WindowSpan& span = windows.spans[k];
     tap.at[dim] = span.start + offsets[k] * span.dilation;
     margins.insert(margins.end(), {tap.at[dim], span.end - 1 - tap.at[dim]});
     tap.position = tap.position * windows.source[dim] + tap.at[dim];
@@ -45,7 +45,7 @@ std::vector<Slide> slides_of(const Site& s, int rank) {
 
 std::vector<Tap> Windows::unrolled() const {
   Expr count = 1;
-  for (const Span& span : spans) count *= span.taps;
+  for (const WindowSpan& span : spans) count *= span.taps;
   if (!count.is_constant() || count.constant() > kMaxUnrolledWindow) return {};
   std::vector<Tap> taps;
   for (std::int64_t n = 0; n < count.constant(); ++n) {
@@ -61,7 +61,7 @@ std::vector<Tap> Windows::unrolled() const {
 
 Tap Windows::whole() const {
   Shape all = sizes;
-  for (const Span& span : spans) all.push_back(span.taps);
+  for (const WindowSpan& span : spans) all.push_back(span.taps);
   const std::vector<Expr> axes = coordinates(all);
   return tap_at(*this, all, std::span(axes).last(spans.size()));
 }
@@ -73,7 +73,7 @@ Value Windows::reduce(Reduction reduction, Value x) const {
   if (product(window.sizes).hint() < kMinReadsToSeparate * product(x.sizes()).hint()) {
     return reduce_to(sizes, reduction, window.read(x, padding));
   }
-  for (int dim = first_dim(); const Span& span : spans) {
+  for (int dim = first_dim(); const WindowSpan& span : spans) {
     Shape pooled = x.sizes();
     pooled[dim] = sizes[dim];
     Tap line{pooled, coordinates(pooled), 0, 0};

@@ -23,7 +23,7 @@ struct Slide {
 std::vector<Slide> slides_of(const Site& s, int rank);
 
 // The windows along one dim. A window has `taps` places, `dilation` apart; those outside [0, end) are padding.
-struct Span {
+struct WindowSpan {
   Expr start;
   Expr taps;
   std::int64_t dilation;
@@ -45,7 +45,7 @@ struct Tap {
 struct Windows {
   Shape source;
   Shape sizes;
-  std::vector<Span> spans;
+  std::vector<WindowSpan> spans;
 
   [[nodiscard]] int first_dim() const { return static_cast<int>(sizes.size() - spans.size()); }
 

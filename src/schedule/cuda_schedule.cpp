@@ -110,12 +110,14 @@ class Scheduler {
   void choose_pointwise_lanes() {
     const LaneChoice by_rows = choose_lanes(s_.kernel, parameters_, s_.vector_axis);
     s_.lanes = by_rows.lanes;
+    s_.shift = by_rows.shift;
     if (s_.kernel.axes.size() < 2 || is_multiple(s_.kernel.axes.back().extent, kMostLanes)) return;
     Kernel flat = flatten_axes(s_.kernel, 0, static_cast<int>(s_.kernel.axes.size()));
     if (const LaneChoice whole = choose_lanes(flat, parameters_, 0); whole.cost < 0.9 * by_rows.cost) {
       s_.kernel = std::move(flat);
       s_.vector_axis = 0;
       s_.lanes = whole.lanes;
+      s_.shift = whole.shift;
     }
   }
 

@@ -38,12 +38,17 @@ void for_each_moving_access(const Kernel& kernel, const Visit& visit) {
 // bytes.
 double access_cost(const Kernel& kernel, const Specialisation& parameters, const Lanes& lanes) {
   const int count = lanes.count();
+  // Unaligned loads are no reason to take lanes that would each be stored alone.
+  const bool stores_lanes_alone = std::ranges::any_of(kernel.writes, [&](const Write& write) {
+    return lanes.use(write.index) != LaneUse::Uniform &&
+           vector_piece(lanes, parameters[write.buffer], write.index) == 0;
+  });
   double cost = 0;
   for_each_moving_access(kernel, [&](int buffer, const Expr& index, const std::vector<Expr>& guard, bool is_write) {
     const Parameter& pointer = parameters[buffer];
     if (lanes.use(index) == LaneUse::Uniform && lanes.is_uniform(guard)) {
       cost += 1.0 / count;
-    } else if (!is_write && loads_unaligned(lanes, pointer, index, guard)) {
+    } else if (!is_write && !stores_lanes_alone && loads_unaligned(lanes, pointer, index, guard)) {
       cost += 2.5 / count;
     } else if (const int piece = vector_piece(lanes, pointer, index, guard)) {
       cost += (count * bytes_of(pointer.dtype) > kWidestAccess ? 1.1 : 1.0) / piece;
@@ -59,7 +64,7 @@ double access_cost(const Kernel& kernel, const Specialisation& parameters, const
 // Where the rows of the access that most needs aligning start, if rows can be shifted at all. A dead lane's coordinate
 // is negative, which only an index that is linear in it can take.
 std::optional<Expr> start_of_rows(const Kernel& kernel, const Specialisation& parameters, int axis) {
-  bool is_linear = kernel.axes[axis].reduced;
+  bool is_linear = kernel.axes[axis].reduced || !kernel.has_reduced_axes();
   for_each_index(kernel, [&](const Expr& index) { is_linear = is_linear && stride_along(index, axis).has_value(); });
   if (!is_linear) return std::nullopt;
   const Dependence dependence(kernel);
@@ -89,10 +94,13 @@ int vector_piece(const Lanes& lanes, const Parameter& pointer, const Expr& index
 }
 
 bool loads_unaligned(const Lanes& lanes, const Parameter& pointer, const Expr& index, const std::vector<Expr>& guard) {
-  // It reads ahead along the axis, so all that lies there must be the kernel's to read.
-  return lanes.count() * bytes_of(pointer.dtype) == kWidestAccess && lanes.count() > 2 && guard.empty() &&
-         is_long(lanes) && stride_along(index, lanes.axis()) == Expr(1) && lanes.use(index) == LaneUse::Contiguous &&
-         vector_piece(lanes, pointer, index) * 2 < lanes.count();
+  // It reads ahead along the axis, so all that lies there must be the kernel's to read, up to some bound.
+  const auto is_bound = [&](const Expr& test) {
+    return stride_along(test, lanes.axis()) == Expr(-1) && lanes.use(-test) == LaneUse::Contiguous;
+  };
+  return lanes.count() * bytes_of(pointer.dtype) == kWidestAccess && lanes.count() > 2 &&
+         std::ranges::all_of(guard, is_bound) && is_long(lanes) && stride_along(index, lanes.axis()) == Expr(1) &&
+         lanes.use(index) == LaneUse::Contiguous && vector_piece(lanes, pointer, index) * 2 < lanes.count();
 }
 
 LaneChoice choose_lanes(const Kernel& kernel, const Specialisation& parameters, int axis) {

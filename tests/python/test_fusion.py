@@ -67,7 +67,8 @@ class TestFusion:
         args = torch.randn(8, 32, device=device), [torch.randn(32, 32, device=device) for _ in range(6)]
         with counting() as counts:
             assert_compiles(layers, *args, kernels=6)
-        assert counts.kernels_built == 1
+        # On a GPU the last does not work in place, since a small output gets memory of its own.
+        assert counts.kernels_built == (1 if device == "cpu" else 2)
 
     def test_reduction_gives_the_same_bits_every_time(self, device):
         compiled = torch.compile(lambda x: (x.sum(), x.sum(0), x.var(1)), backend="flyback")

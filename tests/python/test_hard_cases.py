@@ -11,7 +11,7 @@ CASES, CASES_WITH_BAD_CALLS = [], []
 
 
 def case(*, raises=False, name=None, **flags):
-    """With `raises`, eager rejects some of the calls. The other flags are those of assert_compiles."""
+    """With `raises`, eager rejects some of the calls. The others but `cpu_fallbacks` are assert_compiles's."""
 
     def register(build):
         group = CASES_WITH_BAD_CALLS if raises else CASES
@@ -249,7 +249,7 @@ def reversed_repeats_any_size(device):
     return fn, [(torch.randn(s, device=device),) for s in [(3, 3), (5, 5), (4, 7), (9, 2), (1, 6)]]
 
 
-@case(fallbacks=2)
+@case(cpu_fallbacks=2)
 def random_draws_stay_apart(device):
     """RNG: two alike draws are independent, and one draw used twice is the same."""
 
@@ -580,6 +580,9 @@ class TestHardCases:
     @parametrize("build, flags", CASES)
     def test_matches_eager(self, device, build, flags):
         fn, (first, *later) = build(device)
+        flags = dict(flags)
+        cpu_fallbacks = flags.pop("cpu_fallbacks", 0)
+        flags.setdefault("fallbacks", cpu_fallbacks if device == "cpu" else 0)
         assert_compiles(fn, *first, then=later, **flags)
 
     @parametrize("build, flags", CASES_WITH_BAD_CALLS)

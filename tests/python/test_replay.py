@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import os
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -259,7 +260,8 @@ class TestReplay:
             after = sweep()
         assert after[0] == allocated
         assert after[1] <= reserved + (24 << 20)
-        assert after[2] >= free - (64 << 20)
+        if "PYTEST_XDIST_WORKER" not in os.environ:  # The driver counts other workers' memory too.
+            assert after[2] >= free - (64 << 20)
         assert counts["graph_replays"] > 0
 
     def test_peak_memory_is_that_of_plain_launches(self, device):

@@ -45,6 +45,8 @@ CASES = {
     "odd_tiles": (lambda x: x.t().contiguous(), [(197, 33)], BF16, "tiles, 1 x 1"),
     "transposed_write": (two_layouts, [(64, 72)], BF16, "tiles"),
     "unaligned_operand": (lambda x: x[:, 3:2051] * x[:, 6:2054], [(37, 2064)], BF16, "pointwise, 1 x 8"),
+    "shifted_points": (lambda x, g, m: x * g - m, [(37, 2051), (2051,), (37, 1)], BF16, "8 elements a thread, shifted"),
+    "shifted_pieces": (lambda x, y: torch.cat((x * 2, y + 1), 1), [(9, 1003), (9, 2001)], F32, "pointwise"),
     "long_padding": (lambda x: F.pad(x, (8, 11))[:, :-8] * 2, [(1, 5001)], F16, "pointwise, 1 x 8"),
     "staged_rows": (
         lambda x, g: (x * g).softmax(-1),
@@ -68,6 +70,7 @@ CASES = {
     "row_extremes": (extremes(1), [(70, 1500)], BF16, "rows"),
     "split_rows": (lambda x: x.square().sum(), [(1 << 20,)], BF16, "rows"),
     "ragged_split_rows": (lambda x: (x.sum(1), x.softmax(1)), [(3, 530_011)], F32, "rows"),
+    "split_rows_and_weights": (lambda x, g: (x * g).softmax(1), [(3, 530_011), (530_011,)], BF16, "rows"),
     "split_extremes": (extremes(0), [(600_011,)], BF16, "rows"),
     "columns": (lambda x: x.softmax(0), [(40, 1000)], BF16, "columns"),
     "odd_columns": (lambda x: x.sum(1), [(3, 300, 37)], F32, "columns"),
@@ -85,7 +88,7 @@ CASES = {
 }
 
 
-CHANGING = ["odd_rows", "tiles", "warp_rows", "block_rows", "cluster_rows", "columns", "split_columns"]
+CHANGING = ["odd_rows", "shifted_points", "tiles", "warp_rows", "block_rows", "cluster_rows", "columns", "split_columns"]
 
 
 def arguments(shapes, dtype, device):

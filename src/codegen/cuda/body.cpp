@@ -106,7 +106,7 @@ class BodyWriter {
     code_.line("const count at = ", flat, ";");
     for (const auto& [axis, step] : decode(reduced, "at")) {
       code_.line("i", axis, "[u] = ", step, axis == s_.vector_axis && s_.lanes > 1 ? " * V" : "",
-                 axis == s_.vector_axis && s_.shift != 0 ? " - shift;" : ";");
+                 axis == s_.vector_axis && s_.shift != 0 ? concat(" - (", regions_.index(s_.shift), ");") : ";");
     }
     const std::string in_range = concat("at < ", count(s_.steps(reduced)));
     const std::string outer_too = outer.wanted.empty() ? "" : " && " + outer.wanted;
@@ -176,7 +176,6 @@ class BodyWriter {
     for (const auto& [axis, step] : decode(false, "result")) {
       code_.line("const index i", axis, " = ", step, axis == s_.vector_axis && s_.lanes > 1 ? " * V" : "", ";");
     }
-    if (s_.shift != 0) code_.line("const index shift = ", regions_.index(s_.shift), ";");
     const std::string in_range = concat("result < ", count(s_.steps(false)));
     if (region.masks_lanes || !is_multiple(s_.steps(false), s_.plain_threads)) {
       region.wanted = "mine";

@@ -168,10 +168,11 @@ void RegionWriter::load(int id) {
   if (region_.has_lanes && schedule_.form != CudaSchedule::Form::Tiles &&
       loads_unaligned(lanes_, parameters_[instr.buffer], instr.index, instr.guard)) {
     point_ = {};
-    const std::string left = index(lanes_.extent() - kernel_.axis(schedule_.vector_axis));
+    std::string left = index(lanes_.extent() - kernel_.axis(schedule_.vector_axis));
+    for (const Expr& bound : instr.guard) left = concat("fb::index_min(", left, ", ", index(bound + 1), ")");
     code_.line("fb::Unaligned<", type, "> around", id, shape(false), ";");
     code_.line(loops(false), "around", id, region_.has_vectors ? "[u]" : "", ".load(b", instr.buffer, " + (",
-               index(instr.index), "), ", lane_mask({}), ", ", left, ");");
+               index(instr.index), "), ", lane_mask(instr.guard), ", ", left, ");");
     unaligned_.push_back(id);
   } else if (const int along = piece(instr.buffer, instr.index, instr.guard, false)) {
     point_ = {};
