@@ -3,7 +3,6 @@
 #include <elf.h>
 
 #include <cstdint>
-#include <cstring>
 #include <map>
 #include <optional>
 
@@ -70,8 +69,7 @@ class Reader {
   template <class T>
   [[nodiscard]] T read(std::uint64_t offset) const {
     T value;
-    std::memcpy(&value, from(offset, sizeof(T)).data(),
-                sizeof(T));  // NOLINT(bugprone-suspicious-stringview-data-usage)
+    from(offset, sizeof(T)).copy(reinterpret_cast<char*>(&value), sizeof(T));
     return value;
   }
 

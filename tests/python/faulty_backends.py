@@ -80,5 +80,5 @@ def wrong_sine_and_strides_of_cosine(gm, example_inputs):
 @contextlib.contextmanager
 def flyback_with_wrong_sinh():
     table = _backend.decompositions() | {torch.ops.aten.sinh.default: torch.cosh}
-    with mock.patch.object(_backend, "decompositions", lambda: table):
+    with mock.patch.object(_backend, "decompositions", lambda *_: table):
         yield

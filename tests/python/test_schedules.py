@@ -106,7 +106,7 @@ class TestSchedules:
         fn, shapes, dtype, _ = CASES[name]
 
         def resized(change):
-            return [tuple(size if size == 768 else change(size) for size in shape) for shape in shapes]
+            return [tuple(size if size in (1, 768) else change(size) for size in shape) for shape in shapes]
 
         sizes = [resized(lambda n: n // 16 * 16 + 16), resized(lambda n: n + 1), resized(lambda n: n // 3)]
         if device != "cpu":  # longer than the registers that were set aside for the first
