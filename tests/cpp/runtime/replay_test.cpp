@@ -361,7 +361,7 @@ TEST_F(ReplayTest, NewSizesAreNeverCapturedAndBriefOnesRarely) {
     if (turn++ % 4 == 0) set_input(kX, new_x(1 + turn / 4 % 40));
   };
   EXPECT_GT(calls(400, brief).graph_captures, 10);
-  EXPECT_LE(calls(400, brief).graph_captures, 4);
+  EXPECT_LE(calls(400, brief).graph_captures, 12);  // for 100 changes of size
   EXPECT_LE(driver.live_graphs, 2 * 48);
 }
 

@@ -208,7 +208,7 @@ Scheduled check_passes(const Graph& graph, const std::vector<Symbols>& runs) {
   check("make_stages");
   elide_copies(program);
   check("elide_copies");
-  split_reductions(program, {.compute_capability = 90});
+  split_reductions(program, {.compute_capability = 80});  // with no clusters, far shorter rows are split
   check("split_reductions");
   fuse(program);
   check("fuse");

@@ -160,6 +160,8 @@ TEST(SplitReductions, ATieGoesToTheFirstPositionAtEveryLength) {
 TEST(SplitReductions, ColumnsAreRightAtEveryLength) {
   const std::string graph = "s0 in [0, inf] hint 100000\n" + reduction("sum", "[s0, 8]", "f32[1, 8]", 0);
   EXPECT_EQ(check_passes(graph, {{0}, {1}, {1500}}).kernels(), 2);
+  const std::string odd = "s0 in [0, inf] hint 100000\n" + reduction("max", "[s0, 7]", "f32[1, 7]", 0);
+  EXPECT_EQ(check_passes(odd, {{1}, {1057}}).kernels(), 2);
 }
 
 std::string centred(const std::string& at) {
