@@ -88,7 +88,16 @@ CASES = {
 }
 
 
-CHANGING = ["odd_rows", "shifted_points", "tiles", "warp_rows", "block_rows", "cluster_rows", "columns", "split_columns"]
+CHANGING = [
+    "odd_rows",
+    "shifted_points",
+    "tiles",
+    "warp_rows",
+    "block_rows",
+    "cluster_rows",
+    "columns",
+    "split_columns",
+]
 
 
 def arguments(shapes, dtype, device):
