@@ -6,7 +6,6 @@ given a view whose rows lie in that order.
 
 import contextlib
 import functools
-from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -17,14 +16,9 @@ from flyback import _torch
 _is_tracing = ContextVar("is_tracing", default=False)
 
 
-@contextlib.contextmanager
-def draws_in_eager_order() -> Iterator[None]:
+def draws_in_eager_order() -> contextlib.AbstractContextManager[None]:
     _wrap_kernel()
-    token = _is_tracing.set(True)
-    try:
-        yield
-    finally:
-        _is_tracing.reset(token)
+    return _torch.switched(_is_tracing, True)
 
 
 @functools.cache
@@ -36,11 +30,8 @@ def _through_view(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     if _torch.is_known_contiguous(x) or (x.is_cpu and not _cpu_follows_memory()):
         return NotImplemented
     view = x.permute(x.dim_order())
-    token = _is_tracing.set(False)
-    try:
+    with _torch.switched(_is_tracing, False):
         view.bernoulli_(*args, **kwargs)
-    finally:
-        _is_tracing.reset(token)
     return x
 
 

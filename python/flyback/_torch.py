@@ -6,6 +6,7 @@ import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from types import CodeType
 from typing import Any, NamedTuple, cast
 
@@ -233,6 +234,16 @@ def schema_of(op: OpOverload) -> torch.FunctionSchema:
 
 def c_function_of(op: OpOverload) -> Callable[..., Any]:
     return op._op
+
+
+@contextlib.contextmanager
+def switched(switch: ContextVar[bool], value: bool) -> Iterator[None]:
+    """Set, for a scope, the variable that says whether a diverted op applies."""
+    token = switch.set(value)
+    try:
+        yield
+    finally:
+        switch.reset(token)
 
 
 def divert_decomposition(op: OpOverload, applies: Callable[[], bool], kernel: Callable[..., Any]) -> None:

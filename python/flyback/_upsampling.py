@@ -6,7 +6,7 @@ differ from eager's. Its kernels for them are wrapped once, and act as before fo
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -32,14 +32,9 @@ _GRADIENTS_THAT_KEEP_LAYOUT = ("upsample_bilinear2d", "upsample_trilinear3d")
 _is_tracing = ContextVar("is_tracing", default=False)
 
 
-@contextlib.contextmanager
-def upsampling_kept_whole() -> Iterator[None]:
+def upsampling_kept_whole() -> contextlib.AbstractContextManager[None]:
     _wrap_kernels()
-    token = _is_tracing.set(True)
-    try:
-        yield
-    finally:
-        _is_tracing.reset(token)
+    return _torch.switched(_is_tracing, True)
 
 
 @functools.cache

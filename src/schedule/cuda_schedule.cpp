@@ -163,14 +163,14 @@ class Scheduler {
     const Expr dense = kernel.axis(0) * length + kernel.axis(1);
     std::vector<int> staged;
     std::int64_t bytes = 0;
-    for (const Access& access : accesses_of(kernel)) {
+    const std::vector<Access> accesses = accesses_of(kernel);
+    for (const Access& access : accesses) {
       const Parameter& pointer = parameters_[access.buffer];
       const int element = bytes_of(pointer.dtype);
       const auto is_other_use = [&](const Access& other) {
         return other.buffer == access.buffer && (other.index != dense || other.is_guarded);
       };
-      if (std::ranges::any_of(accesses_of(kernel), is_other_use) || std::ranges::count(staged, access.buffer) > 0)
-        continue;
+      if (std::ranges::any_of(accesses, is_other_use) || std::ranges::count(staged, access.buffer) > 0) continue;
       if (!pointer.assumed.multiple_of_16 || rows * elements * element % kWidestAccess != 0) continue;
       if (elements * element % (kWidestAccess / 2) == 0) return false;
       staged.push_back(access.buffer);

@@ -6,6 +6,7 @@
 #include "schedule/access_pattern.h"
 #include "schedule/axes.h"
 #include "schedule/cuda_schedule.h"
+#include "schedule/vector_access.h"
 
 namespace flyback {
 namespace {
@@ -183,12 +184,11 @@ std::optional<Splitter> plan_split(Program& program, const Kernel& original, con
                                                 : kPieceAlignment;
   Pieces pieces = cut(length, most, alignment);
   // Eight neighbouring rows of any width are a whole number of vectors, and so make one wide, aligned row.
-  constexpr std::int64_t kLanes = 8;
   constexpr std::int64_t kWideRow = 256;
-  if (kernel.device == Device::Cuda && by_columns && plain == 1 && reduced == 1 && most >= kLanes &&
+  if (kernel.device == Device::Cuda && by_columns && plain == 1 && reduced == 1 && most >= kMostLanes &&
       !gives_position(kernel.body.back().reduction) &&
-      (results < kWideRow || !is_multiple(kernel.points(false), kLanes))) {
-    pieces = {most / kLanes * kLanes, ceil_div(length, most / kLanes * kLanes), true};
+      (results < kWideRow || !is_multiple(kernel.points(false), kMostLanes))) {
+    pieces = {most / kMostLanes * kMostLanes, ceil_div(length, most / kMostLanes * kMostLanes), true};
   }
   if (pieces.count < 2 || pieces.length == 1) return std::nullopt;
   return std::optional<Splitter>(std::in_place, program, flatten_axes(kernel, plain, reduced), pieces, by_columns);
