@@ -12,6 +12,7 @@ from flyback._draw_order import draws_in_eager_order
 from flyback._options import parse_options
 from flyback._stride_repairs import stride_repairs
 from flyback._type_repairs import traced_types_repaired
+from flyback._unused_draws import unused_draws_kept
 from flyback._upsampling import upsampling_kept_whole
 from flyback._warm_start import compile_or_load
 
@@ -29,7 +30,8 @@ def backend_around(compiler: _torch.Compiler, for_gpu: bool = False) -> _torch.C
     def flyback(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         guard_attention_sizes(gm)
         lift_row_masks(gm)
-        with upsampling_kept_whole(), traced_types_repaired(), draws_in_eager_order():
-            return _torch.through_aot_autograd(gm, example_inputs, compiler, decompositions(for_gpu) | stride_repairs())
+        with upsampling_kept_whole(), traced_types_repaired(), draws_in_eager_order(), unused_draws_kept() as partition:
+            table = decompositions(for_gpu) | stride_repairs()
+            return _torch.through_aot_autograd(gm, example_inputs, compiler, table, partition)
 
     return flyback

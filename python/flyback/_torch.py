@@ -63,10 +63,8 @@ __all__ = [
 
 Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 
-_DRAWS = (
-    *("rand", "rand_like", "randn", "randn_like", "randint", "randint_like"),
-    *("uniform", "normal", "normal_functional", "bernoulli", "native_dropout"),
-)
+# The ops that FX keeps when nothing uses their results.
+kept_when_unused: set[Any] = _side_effectful_functions
 # A key of the output node's metadata: see AtenGraph::views_of_inputs.
 VIEWS_OF_INPUTS = "flyback_views_of_inputs"
 # A key of the metadata of a node that calls a Triton kernel: see eager_storages.
@@ -78,7 +76,11 @@ MODE_EXITS = {"_exit_autocast", "_exit_inference_mode"}
 
 
 def through_aot_autograd(
-    gm: GraphModule, example_inputs: Sequence[Any], compiler: Compiler, decompositions: dict[Any, Any]
+    gm: GraphModule,
+    example_inputs: Sequence[Any],
+    compiler: Compiler,
+    decompositions: dict[Any, Any],
+    partition: Callable[..., Any],
 ) -> Callable[..., Any]:
     """Turn Dynamo's graph into functional ATen graphs, and hand each to `compiler`."""
     direct: list[CompiledGraph] = []
@@ -98,27 +100,11 @@ def through_aot_autograd(
         bw_compiler=compiler,
         inference_compiler=compile_for_inference,
         decompositions=decompositions,
-        partition_fn=_min_cut_partition,
+        partition_fn=partition,
         keep_inference_input_mutations=True,
     )
-    with _unused_draws_kept(example_inputs):
-        wrapped = trace_and_compile(gm, example_inputs)
+    wrapped = trace_and_compile(gm, example_inputs)
     return direct[0].call_unboxed if direct else wrapped
-
-
-@contextlib.contextmanager
-def _unused_draws_kept(example_inputs: Sequence[Any]) -> Iterator[None]:
-    """They move the generator on. Not in training, where the partitioner would copy them into the backward graph."""
-    if any(isinstance(it, torch.Tensor) and it.requires_grad for it in example_inputs) and torch.is_grad_enabled():
-        yield
-        return
-    packets = [getattr(torch.ops.aten, name) for name in _DRAWS]
-    added = {getattr(packet, name) for packet in packets for name in packet.overloads()} - _side_effectful_functions
-    _side_effectful_functions.update(added)
-    try:
-        yield
-    finally:
-        _side_effectful_functions.difference_update(added)
 
 
 def _forward_metadata() -> Any:
@@ -160,7 +146,12 @@ def _wrappers_would_idle(aten: GraphModule, inputs: Sequence[Any]) -> bool:
     )
 
 
-def _min_cut_partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+def is_backward(node: Node) -> bool:
+    """Of a node of the joint graph."""
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def min_cut_partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
     for node in filter(calls_user_kernel, joint.graph.nodes):

@@ -49,8 +49,8 @@ void find_functions(const SharedLibrary& library, TorchApi& api) {
   // at::autocast is public C++, and has no C counterpart.
   library.require("_ZN2at8autocast19is_autocast_enabledEN3c1010DeviceTypeE", api.is_autocast_enabled);
   library.require("_ZN2at8autocast20set_autocast_enabledEN3c1010DeviceTypeEb", api.set_autocast_enabled);
-  library.require("_ZN2at6native6is_negERKNS_6TensorE", api.is_negated);
-  library.require("_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE", api.bump_version);
+  library.find("_ZN2at6native6is_negERKNS_6TensorE", api.is_negated);
+  library.find("_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE", api.bump_version);
   library.find("torch_exception_get_what_without_backtrace", api.last_error);
   library.find("torch_tensor_from_pyobject", api.tensor_from_pyobject);
   library.find("torch_tensor_to_pyobject", api.tensor_to_pyobject);

@@ -8,6 +8,8 @@
 
 #include "plan/dtype.h"
 #include "runtime/host.h"
+#include "support/error.h"
+#include "support/text.h"
 
 namespace flyback {
 
@@ -41,6 +43,8 @@ struct TorchApi {
   void (*set_grad_enabled)(bool enabled) = nullptr;
   bool (*is_autocast_enabled)(std::int8_t device_type) = nullptr;
   void (*set_autocast_enabled)(std::int8_t device_type, bool enabled) = nullptr;
+
+  // Only loaded kernels need these, so they may be null: see required().
   bool (*is_negated)(Tensor tensor) = nullptr;
   void (*bump_version)(Tensor tensor) = nullptr;  // throws for an inference tensor, outside inference mode
 
@@ -74,6 +78,12 @@ struct TorchApi {
       fail(action);
   }
   [[noreturn]] void fail(const char* action) const;
+
+  template <class Function>
+  static Function* required(Function* function, const char* name) {
+    if (function == nullptr) throw ToolchainError(concat("this PyTorch does not export its C++ function ", name));
+    return function;
+  }
 };
 
 struct TorchCudaApi {

@@ -159,11 +159,14 @@ bool TorchHost::is_plain_tensor(PyObject* object) {
          nb::getattr(type, "__torch_dispatch__").is(api_.plain_dispatch);
 }
 
-bool TorchHost::is_negated(HostValue tensor) { return api_.is_negated(Handle(*this, tensor)); }
+bool TorchHost::is_negated(HostValue tensor) {
+  return TorchApi::required(api_.is_negated, "is_neg")(Handle(*this, tensor));
+}
 
 void TorchHost::bump_version(HostValue tensor) {
+  const auto bump = TorchApi::required(api_.bump_version, "bump_version");
   try {
-    api_.bump_version(Handle(*this, tensor));
+    bump(Handle(*this, tensor));
   } catch (const std::exception& error) {
     const std::string message = error.what();  // a backtrace follows its first line
     throw InputError(message.substr(0, message.find('\n')));
@@ -335,6 +338,21 @@ void* TorchHost::stream() {
   void* stream = nullptr;
   api_.check(cuda_api_->get_current_stream(cuda_device_, &stream), "find the current CUDA stream");
   return stream;
+}
+
+// A thread lets go of the GIL just before it waits, so it may not have reached the driver yet. Nothing between the look
+// at the threads and the return runs Python code, which could let them move on.
+bool TorchHost::pause_other_threads() {
+  lock();
+  const nb::module_ torch = nb::module_::import_("torch");
+  const nb::object waits[] = {torch.attr("cuda").attr("synchronize").attr("__code__"),
+                              torch.attr("accelerator").attr("synchronize").attr("__code__")};
+  const nb::dict frames = nb::borrow<nb::dict>(nb::module_::import_("sys").attr("_current_frames")());
+  for (const auto [thread, frame] : frames) {
+    const nb::object code = frame.attr("f_code");
+    if (std::ranges::any_of(waits, [&](const nb::object& wait) { return wait.is(code); })) return false;
+  }
+  return true;
 }
 
 void TorchHost::use_plain_ops() {

@@ -63,7 +63,7 @@ class TorchHost final : public Host {
   void parallel_for(std::int64_t count, std::int64_t grain, RangeFunction* body, void* context) override;
   void* stream() override;
   void expect_long_work() override;
-  void pause_other_threads() override { lock(); }
+  bool pause_other_threads() override;
 
  private:
   class Handle;

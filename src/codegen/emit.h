@@ -9,6 +9,7 @@
 
 #include "ir/loop.h"
 #include "plan/plan.h"
+#include "schedule/candidates.h"
 
 namespace flyback {
 
@@ -24,10 +25,6 @@ struct Emitted {
   std::vector<Expr> derived_sizes = {};  // 64-bit arguments that follow the parameters
   int static_shared_bytes = 0;
 };
-
-// A kernel has this many schedules that are worth timing, some of which may come out equal. The first is the cost
-// model's choice.
-inline constexpr int kCandidates = 6;
 
 Emitted emit_cpu(const Kernel& kernel, const Specialisation& parameters, const std::string& name, const Target& target,
                  int candidate = 0);

@@ -67,4 +67,9 @@ struct Parameter {
 
 using Specialisation = std::vector<Parameter>;
 
+inline bool has_small_indices(const Specialisation& parameters) {
+  return std::ranges::any_of(
+      parameters, [](const Parameter& p) { return p.kind == Parameter::Kind::Reach && p.assumed.fits_32_bits; });
+}
+
 }  // namespace flyback

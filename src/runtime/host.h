@@ -76,7 +76,8 @@ class Host {
   // Says that what comes next may take a while, so a host with a global lock can let go of it.
   virtual void expect_long_work() {}
   // Asks such a host to take its lock, and so keep its other threads from starting anything, until the next long work.
-  virtual void pause_other_threads() {}
+  // False if one of them may be about to wait for the whole GPU all the same.
+  virtual bool pause_other_threads() { return true; }
 };
 
 }  // namespace flyback

@@ -125,12 +125,7 @@ bool tells_apart(const Kernel& kernel, const Expr& index, int axis) {
 class Scheduler {
  public:
   Scheduler(const Kernel& kernel, const Specialisation& parameters, CpuIsa isa, const Departure& departure)
-      : kernel_(kernel),
-        departure_(departure),
-        dependence_(kernel),
-        small_reach_(std::ranges::any_of(parameters, [](const Parameter& parameter) {
-          return parameter.kind == Parameter::Kind::Reach && parameter.assumed.fits_32_bits;
-        })) {
+      : kernel_(kernel), departure_(departure), dependence_(kernel), small_reach_(has_small_indices(parameters)) {
     schedule_.vector_bytes = vector_bytes(isa, departure);
   }
 

@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "schedule/axes.h"
+#include "schedule/candidates.h"
 #include "schedule/vector_access.h"
 #include "support/text.h"
 
@@ -14,11 +15,8 @@ namespace {
 using Form = CudaSchedule::Form;
 
 constexpr int kWarp = 32;
-constexpr int kMostThreads = 1024;
 // With this many bytes of loads in flight for each thread, half-full multiprocessors hide memory's latency.
 constexpr int kBytesInFlight = 32;
-// The elements of a row that a thread can hold in registers from pass to pass.
-constexpr int kResidentElements = 32;
 // The threads that a multiprocessor needs to be busy.
 constexpr std::int64_t kBusyThreads = 1024;
 // A kernel that moves less than this is over in a few microseconds, so its start is worth overlapping.
@@ -30,7 +28,7 @@ struct Leaning {
   double width = 1;       // a block's threads
   bool is_plain = false;  // no clusters, and no rows in shared memory
 };
-constexpr std::array<Leaning, 6> kLeanings{{{}, {2, 1}, {0.5, 1}, {1, 2}, {1, 0.5}, {1, 1, true}}};
+constexpr std::array<Leaning, kCandidates> kLeanings{{{}, {2, 1}, {0.5, 1}, {1, 2}, {1, 0.5}, {1, 1, true}}};
 
 int scaled(int value, double factor) { return std::max(static_cast<int>(value * factor), 1); }
 

@@ -42,6 +42,9 @@ struct CudaSchedule {
   [[nodiscard]] Expr blocks() const;
 };
 
+inline constexpr int kMostThreads = 1024;  // of a block
+// The elements of a row that a thread can hold in registers from pass to pass.
+inline constexpr int kResidentElements = 32;
 // A block of the Tiles form is this many threads on a side.
 inline constexpr int kTileSide = 16;
 

@@ -24,7 +24,7 @@ std::int64_t pieces_on_gpu(std::int64_t results, std::int64_t length, bool by_co
   if (length <= 65536 || results * 2 > target.multiprocessors) return 1;
   // A cluster for each row does in one kernel what takes two here, if that fills the card or the rows are short anyway.
   const int cluster = largest_cluster(target);
-  if (length <= 32768 * cluster || results * cluster >= 2 * target.multiprocessors) return 1;
+  if (length <= kMostThreads * kResidentElements * cluster || results * cluster >= 2 * target.multiprocessors) return 1;
   // Half as many fit at once whatever their registers, so that no second wave trails the first.
   return std::min(resident_blocks / 2 / results, length / 4096);
 }

@@ -269,6 +269,26 @@ def test_an_unused_draw_is_kept_on_the_cpu_too():
     assert_compiles(fn, torch.zeros(9), exact=True, fallbacks=2)
 
 
+class TestUnusedDraws:
+    def test_training_keeps_them_in_the_forward_graph_alone(self, device):
+        def fn(x):
+            F.dropout(x, 0.5)
+            torch.rand(7, device=x.device)
+            return F.dropout(x * x, 0.25)
+
+        def step(fn):
+            torch.manual_seed(SEED)
+            y = fn(x)
+            between = torch.rand(3, device=device)
+            return y != 0, between, torch.autograd.grad(y.sum(), x)[0] != 0, torch.rand(3, device=device)
+
+        x = torch.arange(1.0, 101.0, device=device, requires_grad=True)
+        assert all(map(torch.equal, step(compile_whole(fn)), step(fn)))
+
+
+instantiate_device_type_tests(TestUnusedDraws, globals())
+
+
 def test_explain_says_why_pytorch_draws():
     def fn(x):
         return F.dropout(x, 0.1), torch.randint(-(2**62), 2**62 + 1, (3,))

@@ -227,6 +227,25 @@ class TestReplay:
             assert all(pool.map(work, range(len(inputs))))
         assert counts["graph_replays"] >= 300
 
+    def test_another_thread_may_wait_for_the_whole_gpu(self, device):
+        model, rows = frozen(device), torch.randn(60, WIDTH, device=device)
+        fast, done = compiled(model, dynamic=True), threading.Event()
+        expected = {length: fast(rows[:length]) for length in range(2, 14)}
+
+        def wait_often():
+            while not done.wait(random.random() * 2e-4):
+                torch.cuda.synchronize()
+
+        with counting() as counts, ThreadPoolExecutor(1) as pool:
+            waiter = pool.submit(wait_often)
+            try:
+                for length, result in expected.items():
+                    assert all(torch.equal(fast(rows[:length]), result) for _ in range(60))
+            finally:
+                done.set()
+            waiter.result()
+        assert counts["graph_captures"] >= len(expected)
+
     def test_an_emptied_cache_and_a_graph_that_dies_while_queued(self, device):
         model, x = frozen(device), torch.randn(8, WIDTH, device=device)
         fast = compiled(model)

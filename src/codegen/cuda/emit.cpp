@@ -11,11 +11,6 @@ namespace flyback {
 namespace cuda {
 namespace {
 
-bool has_small_indices(const Specialisation& parameters) {
-  return std::ranges::any_of(
-      parameters, [](const Parameter& p) { return p.kind == Parameter::Kind::Reach && p.assumed.fits_32_bits; });
-}
-
 class FrameWriter {
  public:
   FrameWriter(const CudaSchedule& schedule, const Specialisation& parameters, bool is_part)

@@ -238,7 +238,7 @@ std::optional<StretchGraphs::Recording> StretchGraphs::capture(std::vector<Piece
   recording.cost = cost_of(recording.pieces);
   std::vector<bool> is_pinned(stretch_.work.size());
   // A wait for the whole GPU would fail during the capture, and would spoil it.
-  turn.host.pause_other_threads();
+  if (!turn.host.pause_other_threads()) return std::nullopt;
   try {
     GraphRecorder recorder(gpu_);
     if (!recorder.has_stream()) return std::nullopt;
