@@ -13,7 +13,7 @@ from pathlib import Path
 import backends
 import workers
 from probes import Figures
-from workers import Failure, Worker
+from workers import Failure, Lead, Worker
 
 _STEADY_TIMEOUT_SHARE = 0.2  # of the time that a compile may take, for requests that compile nothing
 _COMPILES_IN_GENERATE = 6
@@ -30,6 +30,7 @@ class Settings:
     times_compiles: bool
     profile: bool
     verbose: bool
+    cut_off: float | None = None
 
 
 @dataclass
@@ -141,7 +142,13 @@ class Contest:
         for wave in [names] if self._settings.jobs > 1 else [[name] for name in names]:
             entries = [_Entry(name, backend, self._start()) for name in wave for backend in self._settings.backends]
             self._ask(entries, "load_generation", jobs=len(entries), builds=True)
-            self._ask(entries, "generate", jobs=self._settings.jobs, builds=True, patience=_COMPILES_IN_GENERATE)
+            ours = frozenset(index for index, entry in enumerate(entries) if entry.backend == "flyback")
+            at_once = self._settings.jobs >= len(entries) and not any("error" in entry.figures for entry in entries)
+            lead = Lead(ours, self._settings.cut_off) if self._settings.cut_off and ours and at_once else None
+            self._ask(entries, "generate", self._settings.jobs, builds=True, patience=_COMPILES_IN_GENERATE, lead=lead)
+            for entry in entries:
+                if "unfinished_after_s" in entry.figures:
+                    entry.figures |= {"generate_s": round(entry.figures.pop("unfinished_after_s"), 2), "cut_off": True}
             yield from (_outcome(name, entries) for name in wave)
             self.close()
 
@@ -259,12 +266,13 @@ class Contest:
         builds: bool = False,
         vital: bool = True,
         patience: int = 1,
+        lead: Lead | None = None,
     ) -> None:
         """Adds the replies to the entries' figures. An entry that fails a vital request is asked nothing more."""
         entries = [entry for entry in entries if "error" not in entry.figures]
         timeout = self._settings.timeout * (patience if builds else _STEADY_TIMEOUT_SHARE)
         requests = [(entry.worker, (command, entry.name, entry.backend)) for entry in entries]
-        for entry, reply in zip(entries, workers.ask(requests, jobs, timeout, with_children=builds), strict=True):
+        for entry, reply in zip(entries, workers.ask(requests, jobs, timeout, builds, lead), strict=True):
             if isinstance(reply, Failure):
                 key = "error" if vital else "warning"
                 entry.figures.setdefault(key, f"{command}: {reply.summary}")

@@ -40,6 +40,7 @@ def _parse() -> tuple[list[str], Settings, Path | None, Path | None]:
     parser.add_argument("--compiles", type=_positive, default=1, help="cold compiles of each model (default 1)")
     parser.add_argument("--rounds", type=_positive, help="timed rounds (default 42 on the CPU, 18 on the GPU)")
     parser.add_argument("--timeout", type=_positive, help="seconds for a compile (default 900 CPU, 150 GPU)")
+    parser.add_argument("--cut-off", type=float, metavar="X", help="stop a peer's generate at X times flyback's time")
     parser.add_argument("--profile", action="store_true", help="count the GPU's launches and time each kernel")
     parser.add_argument("--verbose", action="store_true", help="show the workers' own output")
     given = parser.parse_args()
@@ -67,6 +68,7 @@ def _parse() -> tuple[list[str], Settings, Path | None, Path | None]:
         times_compiles=not given.against,
         profile=given.profile and cuda,
         verbose=given.verbose,
+        cut_off=given.cut_off,
     )
     return names, settings, given.json, given.against
 

@@ -84,11 +84,17 @@ def warm_start(rows: Rows) -> str:
 
 
 def generation(rows: Rows) -> str:
+    def bound(row: Row, backend: str, word: str) -> str:
+        return f"{word} " if figure(row, backend, "cut_off") else ""
+
     return markdown(
         [
             {"workload": name}
-            | {f"{backend} s": show(figure(row, backend, "generate_s"), "{:.1f}") for backend in _backends(rows)}
-            | {"share": show(results.share(row, "generate_s"))}
+            | {
+                f"{backend} s": bound(row, backend, "over") + show(figure(row, backend, "generate_s"), "{:.1f}")
+                for backend in _backends(rows)
+            }
+            | {"share": bound(row, "inductor", "under") + show(results.share(row, "generate_s"))}
             | {"graphs": show(figure(row, "flyback", "graphs"), "{:g}"), "jobs": str(row["jobs"])}
             for name, row in rows.items()
             if name in workloads.GENERATE

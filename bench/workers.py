@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import faulthandler
+import math
 import multiprocessing
 import os
 import signal
@@ -29,6 +30,14 @@ class Failure:
     summary: str
     detail: str = ""
     fatal: bool = True  # the process is of no further use
+
+
+@dataclass(frozen=True)
+class Lead:
+    """Once these requests are answered, the others have until `factor` times as long has passed."""
+
+    requests: frozenset[int]
+    factor: float
 
 
 def _serve(connection: Connection, device: str, caches: Path, log: Path | None) -> None:
@@ -117,9 +126,17 @@ class Worker:
 
 
 def ask(
-    requests: Sequence[tuple[Worker, tuple[str, str, str]]], jobs: int, timeout: float, with_children: bool
+    requests: Sequence[tuple[Worker, tuple[str, str, str]]],
+    jobs: int,
+    timeout: float,
+    with_children: bool,
+    lead: Lead | None = None,
 ) -> list[Figures | Failure]:
-    """Sends the requests, `jobs` at a time. Unless with_children, what a worker has started stays stopped."""
+    """Sends the requests, `jobs` at a time. Unless with_children, what a worker has started stays stopped.
+
+    With a `lead`, all must start at once, and one that is cut off answers with the seconds that it had had.
+    """
+    start, cutoff = time.monotonic(), math.inf
     replies: dict[int, Figures | Failure] = {}
     waiting = dict(enumerate(requests))
     running: dict[Worker, tuple[int, float]] = {}
@@ -134,14 +151,19 @@ def ask(
                 continue
             del waiting[index]
         if running:
-            first_deadline = min(deadline for _, deadline in running.values())
+            first_deadline = min(cutoff, *(deadline for _, deadline in running.values()))
             wait([worker.connection for worker in running], max(0, first_deadline - time.monotonic()))
         for worker, (index, deadline) in list(running.items()):
             if worker.connection.poll():
                 replies[index] = worker.receive()
             elif time.monotonic() >= deadline:
                 replies[index] = worker.give_up(f"no answer in {timeout:g} s")
+            elif time.monotonic() >= cutoff:
+                replies[index] = {"unfinished_after_s": cutoff - start}
+                worker.give_up("it was far behind")
             else:
                 continue
             del running[worker]
+        if lead and cutoff == math.inf and lead.requests <= replies.keys():
+            cutoff = start + lead.factor * (time.monotonic() - start)
     return [replies[index] for index in range(len(requests))]
