@@ -1,6 +1,8 @@
 // The whole route from an ATen graph to a plan.
 #pragma once
 
+#include <map>
+#include <memory>
 #include <string>
 #include <utility>
 #include <vector>
@@ -9,6 +11,7 @@
 #include "ops/lower.h"
 #include "plan/plan.h"
 #include "support/error.h"
+#include "triton/toolchain.h"
 
 namespace flyback {
 
@@ -17,6 +20,7 @@ struct CompileOptions {
   bool retarget_to_gpu = false;  // treat the graph's CPU tensors as the GPU's; such a plan can be read but not run
   bool refuse_fallbacks = false;
   std::vector<int> candidates = {};  // by kernel of the plan: which of its schedules to take, if not the first
+  std::shared_ptr<const TritonToolchain> triton = {};  // if set, GPU kernels are written in Triton where they can be
 };
 
 // Thrown under refuse_fallbacks, before anything is built. The message lists each op with its reason.
@@ -36,9 +40,16 @@ struct LibraryCallReport {
   std::string library;  // "cuBLASLt", "PyTorch"
 };
 
+// How a generated Triton kernel is called from Python.
+struct TritonForm {
+  TritonSource source;
+  std::vector<int> arguments;  // for each formal, its first argument in a Launch
+};
+
 struct Compiled {
   Plan plan;
   std::vector<std::string> sources;    // for each of Plan::kernels
+  std::map<int, TritonForm> triton_forms;  // by kernel
   std::vector<KernelReport> launches;  // in the order that they run
   std::vector<LibraryCallReport> library_calls;
   std::vector<Fallback> fallbacks;
@@ -51,7 +62,7 @@ struct Compiled {
 // What holds of the inputs that the graph was traced with.
 Facts traced_facts(const AtenGraph& aten);
 
-// All but the build: generated kernels have their sources and no binaries.
+// All but the build: kernels in C++ and CUDA have their sources and no binaries.
 Compiled compile_to_source(const AtenGraph& aten, const Facts& facts, const CompileOptions& options);
 
 Compiled compile(const AtenGraph& aten, const Facts& facts, const CompileOptions& options);
