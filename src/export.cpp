@@ -55,8 +55,9 @@ Facts facts_for(const AtenGraph& aten, bool is_aligned, bool is_small) {
   return facts;
 }
 
-Draft draft_variant(const Bundle& bundle, const std::vector<ExportedGraph>& graphs, const Target& target,
+Draft draft_variant(const Bundle& bundle, const std::vector<ExportedGraph>& graphs, const CompileOptions& options,
                     std::vector<RefusedOp>& refusals) {
+  const Target& target = options.target;
   Draft draft;
   draft.variant.target = target;
   std::vector<BundledPlan>& plans = draft.variant.plans;
@@ -64,7 +65,7 @@ Draft draft_variant(const Bundle& bundle, const std::vector<ExportedGraph>& grap
     AtenGraph aten = retarget(graphs[index].aten, target.compute_capability != 0 ? Device::Cuda : Device::Cpu);
     aten.standalone = true;
     const auto add_plan = [&](bool is_entry, bool is_small) {
-      Compiled compiled = compile_to_source(aten, facts_for(aten, is_entry, is_small), {.target = target});
+      Compiled compiled = compile_to_source(aten, facts_for(aten, is_entry, is_small), options);
       std::vector<Fallback> left = assign_routines(aten, compiled);
       // Only the plan for huge sizes is at stake: a Triton kernel may not compile with 64-bit integers.
       if (!left.empty() && is_entry && !is_small) return;
@@ -139,11 +140,14 @@ std::vector<Target> export_targets(const std::vector<std::string>& names) {
 }
 
 std::vector<RefusedOp> add_variants(Bundle& bundle, const std::vector<ExportedGraph>& graphs,
-                                    const std::vector<Target>& targets) {
+                                    const std::vector<Target>& targets,
+                                    const std::shared_ptr<const TritonToolchain>& triton) {
   std::vector<RefusedOp> refusals;
   std::vector<Draft> drafts;
   drafts.reserve(targets.size());
-  for (const Target& target : targets) drafts.push_back(draft_variant(bundle, graphs, target, refusals));
+  for (const Target& target : targets) {
+    drafts.push_back(draft_variant(bundle, graphs, {.target = target, .triton = triton}, refusals));
+  }
   if (!refusals.empty()) return refusals;
   for (Draft& draft : drafts) bundle.variants.push_back(build(std::move(draft)));
   return {};

@@ -1,11 +1,13 @@
 // The route from a model's ATen graphs to the variants of a bundle.
 #pragma once
 
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "ops/aten.h"
 #include "plan/bundle.h"
+#include "triton/toolchain.h"
 
 namespace flyback {
 
@@ -29,8 +31,9 @@ struct RefusedOp {
 std::vector<Target> export_targets(const std::vector<std::string>& names);
 
 // Adds a variant for each target. A graph names only earlier ones, and the last is the model. If any op is refused,
-// nothing is built or added.
+// nothing is added. `triton` is as in CompileOptions.
 std::vector<RefusedOp> add_variants(Bundle& bundle, const std::vector<ExportedGraph>& graphs,
-                                    const std::vector<Target>& targets);
+                                    const std::vector<Target>& targets,
+                                    const std::shared_ptr<const TritonToolchain>& triton = {});
 
 }  // namespace flyback

@@ -21,7 +21,13 @@ def backend(
     gm: GraphModule, example_inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     parsed = parse_options(options, mode)
-    return compile_or_load(gm, example_inputs, parsed, lambda compiler: backend_around(compiler)(gm, example_inputs))
+
+    def trace(compiler: _torch.Compiler) -> Callable[..., Any]:
+        if parsed.triton:
+            parsed.triton.warm_up()  # only here, since a graph from the cache is likely to find its kernels there too
+        return backend_around(compiler)(gm, example_inputs)
+
+    return compile_or_load(gm, example_inputs, parsed, trace)
 
 
 def backend_around(compiler: _torch.Compiler, for_gpu: bool = False) -> _torch.Compiler:

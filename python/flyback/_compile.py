@@ -43,6 +43,7 @@ def compile_imported(imported: Imported, options: Options, target: str | None) -
         refuse_fallbacks=options.fallback == "error",
         replay=options.replay,
         autotune=options.mode.startswith("max-autotune"),
+        triton=options.triton,
     )
     _torch.mark_boxed(compiled)
     return compiled

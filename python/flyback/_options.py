@@ -1,12 +1,16 @@
-"""The options of torch.compile and explain."""
+"""The options of torch.compile, explain and export."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flyback._core import InputError, ReplayMode
 
+if TYPE_CHECKING:
+    from flyback._triton_toolchain import Toolchain
+
 _CHOICES = {
+    "codegen": ("cuda", "triton"),
     "fallback": ("allow", "error"),
     "mode": ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"),
 }
@@ -16,6 +20,7 @@ _CHOICES = {
 class Options:
     fallback: str = "allow"
     mode: str = "default"  # PyTorch's names; the two of max-autotune time each kernel's schedules
+    codegen: str = "cuda"  # the language of GPU kernels
     explains: bool = False  # set by explain alone, whose one run must show whether a capture fails
 
     def __post_init__(self) -> None:
@@ -30,6 +35,15 @@ class Options:
             return ReplayMode.OFF
         return ReplayMode.TRIAL if self.explains else ReplayMode.ON
 
+    @property
+    def triton(self) -> "Toolchain | None":
+        """What builds the kernels, if they are written in Triton."""
+        if self.codegen != "triton":
+            return None
+        from flyback._triton_toolchain import toolchain
+
+        return toolchain()
+
 
 def parse_options(options: Mapping[str, Any] | None, mode: str | None = None) -> Options:
     if not isinstance(options, Mapping | None):
@@ -41,6 +55,13 @@ def parse_options(options: Mapping[str, Any] | None, mode: str | None = None) ->
     if mode is not None:
         given.setdefault("mode", mode)
     return Options(**given)
+
+
+def parse_export_options(options: Mapping[str, Any] | None) -> Options:
+    for name in options if isinstance(options, Mapping) else ():
+        if name != "codegen":
+            raise InputError(f"export has no option {name!r}; its only option is 'codegen'")
+    return parse_options(options)
 
 
 def _quoted(names: tuple[str, ...]) -> str:

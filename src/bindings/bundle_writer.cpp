@@ -5,8 +5,12 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
+#include "bindings/triton_toolchain.h"
 #include "bundle/file.h"
 #include "export.h"
+#include "support/error.h"
 
 namespace flyback {
 namespace {
@@ -15,7 +19,14 @@ namespace nb = nanobind;
 
 class BundleWriter {
  public:
-  explicit BundleWriter(const std::vector<std::string>& targets) : targets_(export_targets(targets)) {}
+  BundleWriter(const std::vector<std::string>& targets, nb::handle triton)
+      : targets_(export_targets(targets)), triton_(triton_toolchain_of(triton)) {
+    if (triton_ && std::ranges::any_of(targets_, [](const Target& it) { return it.compute_capability == 0; })) {
+      throw InputError(
+          "the option codegen='triton' is for GPUs, and this export is for the CPU: give only targets such as 'sm_90', "
+          "or leave the option out");
+    }
+  }
 
   // The memory must stay as it is until the bundle is written.
   int add_storage(std::uintptr_t address, std::int64_t bytes, bool is_state) {
@@ -44,7 +55,7 @@ class BundleWriter {
     bundle_.outputs = std::move(outputs);
     bundle_.signature = std::move(signature);
     std::vector<std::tuple<int, int, std::string>> refused;
-    for (const RefusedOp& refusal : add_variants(bundle_, graphs_, targets_)) {
+    for (const RefusedOp& refusal : add_variants(bundle_, graphs_, targets_, triton_)) {
       refused.emplace_back(refusal.graph, refusal.node, refusal.reason);
     }
     if (refused.empty()) write_bundle(path, bundle_, contents_);
@@ -53,6 +64,7 @@ class BundleWriter {
 
  private:
   std::vector<Target> targets_;
+  std::shared_ptr<const TritonToolchain> triton_;
   Bundle bundle_;
   std::vector<Bytes> contents_;
   std::vector<ExportedGraph> graphs_;
@@ -62,7 +74,8 @@ class BundleWriter {
 
 void bind_bundle_writer(nb::module_& module) {
   nb::class_<BundleWriter>(module, "BundleWriter")
-      .def(nb::init<const std::vector<std::string>&>())
+      .def(nb::init<const std::vector<std::string>&, nb::handle>(), nb::arg("targets"),
+           nb::arg("triton").none() = nb::none())
       .def("add_storage", &BundleWriter::add_storage)
       .def("add_weight", &BundleWriter::add_weight)
       .def("add_graph", &BundleWriter::add_graph)

@@ -4,6 +4,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "support/parallel.h"
 #include "triton/binary.h"
 #include "triton/cubin.h"
 
@@ -88,6 +89,7 @@ void bind_triton_types(nb::module_& module) {
   bind_parameter(module);
   bind_descriptor_form(module);
   bind_binary(module);
+  module.def("usable_processors", usable_processors);
   module.def("cubin_parameter_bytes", [](const nb::bytes& cubin, const std::string& kernel) {
     return read_cubin({cubin.c_str(), cubin.size()}, kernel).parameter_bytes;
   });

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from flyback._core import InputError
+from flyback._options import parse_export_options
 
 
 def export(
@@ -15,12 +16,14 @@ def export(
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     target: str | Sequence[str] | None = None,
+    options: Mapping[str, Any] | None = None,
 ) -> None:
     """Write a module, or a program from ``torch.export``, to one file that runs with no Python and no libtorch.
 
     `args`, `kwargs` and `dynamic_shapes` are as for ``torch.export.export``. A program needs none of them, and may be
     followed directly by the path. `target` is "cpu", a GPU such as "sm_90", or a list of them; by default it is the
-    device that the model's tensors are on. No GPU is needed to export for one.
+    device that the model's tensors are on. No GPU is needed to export for one. With
+    ``options={"codegen": "triton"}``, the GPU's kernels are written in Triton.
 
     If an op needs PyTorch, a FallbackError lists every such op. After any error, `path` is as it was.
     """
@@ -44,7 +47,7 @@ def export(
     if not (is_program or isinstance(args, tuple)):
         raise InputError(f"export's args must be a tuple of example inputs, not a {type(args).__name__}")
 
-    exporter = Exporter(target)
+    exporter = Exporter(target, parse_export_options(options))
     with traceable_without_gpu(exporter.targets or ()):
         if is_program:
             exporter.write(model, Path(path))

@@ -19,6 +19,7 @@ from flyback._export.signature import is_passed, signature_of
 from flyback._export.size_limits import Range, ranges_of, recorded_guards
 from flyback._export.weights import Storages, Weight, checked
 from flyback._importer import Call
+from flyback._options import Options
 from flyback._report import innermost_line
 from flyback._schemas import DTYPES
 from flyback._user_kernels.tuning import needs_tuning, tune
@@ -27,12 +28,15 @@ from flyback._user_kernels.tuning import needs_tuning, tune
 class Exporter:
     """Writes one bundle. A bad `target` is an error at once, before anything is traced."""
 
-    def __init__(self, target: str | Sequence[str] | None) -> None:
+    def __init__(self, target: str | Sequence[str] | None, options: Options) -> None:
         targets = [target] if isinstance(target, str) else target
         if not (targets is None or (isinstance(targets, Sequence) and all(isinstance(it, str) for it in targets))):
             raise InputError(f"the target must be a name such as 'cpu' or 'sm_90', or a list of them, not {target!r}")
         self.targets = None if targets is None else list(targets)
-        self._writer = BundleWriter(["cpu"] if self.targets is None else self.targets)
+        self._triton = options.triton
+        self._writer = BundleWriter(["cpu"]) if self.targets is None else BundleWriter(self.targets, self._triton)
+        if self._triton:
+            self._triton.warm_up()
         self._calls: list[list[Call]] = []  # by graph and node
         self._ranges: dict[sympy.Expr, Range] = {}
 
@@ -47,7 +51,8 @@ class Exporter:
             if isinstance(value, torch.Tensor) and (value.dtype not in DTYPES or value.layout is not torch.strided):
                 raise InputError(f"{name} is a {value.layout} tensor of {value.dtype}, which a bundle cannot pass")
         if self.targets is None:
-            self._writer = BundleWriter([_target_of([*inputs, *(weight.value for weight in functional.weights)])])
+            target = _target_of([*inputs, *(weight.value for weight in functional.weights)])
+            self._writer = BundleWriter([target], self._triton)
         if needs_tuning(functional.gm):
             self._tune(program, functional)
         self._storages = Storages(self._writer)

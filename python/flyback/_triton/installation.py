@@ -2,6 +2,8 @@
 
 import importlib
 import importlib.util
+import inspect
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,6 +33,17 @@ def module(name: str = "triton") -> Any:
 
 def version() -> str:
     return str(module().__version__)
+
+
+def identity() -> str:
+    """It differs between installations, and is cheap."""
+    library = os.path.realpath(module("triton._C.libtriton").__file__)
+    status = os.stat(library)
+    return f"{version()} ({library}, {status.st_size} bytes, changed at {status.st_mtime_ns})"
+
+
+def can_flatten_loops() -> bool:
+    return "flatten" in inspect.signature(module("triton.language").range.__init__).parameters
 
 
 class UnexportableError(Exception):
