@@ -11,9 +11,11 @@
 #include <utility>
 
 #include "autotune.h"
+#include "bindings/plan_description.h"
 #include "bindings/runner.h"
 #include "bindings/torch_host.h"
 #include "bindings/torch_random.h"
+#include "bindings/triton_toolchain.h"
 #include "compile.h"
 #include "ops/random.h"
 #include "runtime/cuda/devices.h"
@@ -57,16 +59,32 @@ std::shared_ptr<const Plan> plan_of(const std::shared_ptr<const Compiled>& compi
 
 bool needs_tuning(const AtenNode& node) { return node.user_kernel && node.user_kernel->needs_tuning; }
 
+void check_triton_has_gpu(const AtenGraph& graph, int cuda_device, const std::optional<std::string>& cpu_target) {
+  if (cpu_target) {
+    throw InputError(concat("the option codegen='triton' is for GPUs, and the target is '", *cpu_target,
+                            "': name one such as 'sm_90', or leave the option out"));
+  }
+  const auto is_on_cpu = [](const AtenValue& value) { return value.device == Device::Cpu; };
+  if (cuda_device < 0 && std::ranges::any_of(graph.values, is_on_cpu)) {
+    throw InputError(
+        "the option codegen='triton' is for GPUs, and this graph's tensors are on the CPU: move them to a GPU, give "
+        "explain a target such as 'sm_90', or leave the option out");
+  }
+}
+
 class CompiledGraph {
  public:
   // Takes the contents of `source`. With no `target` the code is for this machine.
   CompiledGraph(AtenGraph& source, int cuda_device, const nb::list& constants, nb::object callee_of,
-                const std::optional<std::string>& target, bool refuse_fallbacks, bool autotune, ReplayMode replay)
+                const std::optional<std::string>& target, bool refuse_fallbacks, bool autotune, ReplayMode replay,
+                nb::handle triton)
       : replay_(replay) {
     CompileOptions options;
     options.refuse_fallbacks = refuse_fallbacks;
     options.target = parse_target(target.value_or("cpu"));
     const bool names_gpu = options.target.compute_capability != 0;
+    options.triton = triton_toolchain_of(triton);
+    if (options.triton && !names_gpu) check_triton_has_gpu(source, cuda_device, target);
     options.retarget_to_gpu = names_gpu && cuda_device < 0;
     if (!names_gpu && cuda_device >= 0) {
       const CpuIsa isa = options.target.isa;
@@ -103,6 +121,8 @@ class CompiledGraph {
   [[nodiscard]] bool runnable() const { return runner_ != nullptr; }
   [[nodiscard]] std::int64_t runs() const { return runs_; }
   [[nodiscard]] const std::vector<std::pair<std::string, double>>& pass_timings() const { return first_->timings; }
+
+  [[nodiscard]] nb::object plan() const { return describe_plan(*first_, target_); }
 
   [[nodiscard]] nb::list kernels() const {
     nb::list rows;
@@ -158,6 +178,7 @@ class CompiledGraph {
   void follow(const Recipe& recipe) {
     Facts facts = traced_facts(*recipe.graph);
     first_ = compile_without_gil(*recipe.graph, facts, recipe.options, recipe.stopwatch);
+    target_ = recipe.options.target;
     if (!recipe.can_run) return;
     auto runner = std::make_unique<Runner>(
         recipe.cuda_device, recipe.constants, recipe.callee_of,
@@ -169,6 +190,7 @@ class CompiledGraph {
   }
 
   ReplayMode replay_;
+  Target target_;
   std::shared_ptr<const Compiled> first_;  // for the inputs that the graph was traced with
   std::unique_ptr<Runner> runner_;
   std::optional<Recipe> once_tuned_;       // until the first call has tuned the users' kernels
@@ -183,14 +205,15 @@ BuildCounts build_counts() { return {kernels_built, cache_hits}; }
 void bind_compiled_graph(nb::module_& module) {
   nb::class_<CompiledGraph>(module, "CompiledGraph", nb::dynamic_attr(), nb::is_weak_referenceable())
       .def(nb::init<AtenGraph&, int, const nb::list&, nb::object, const std::optional<std::string>&, bool, bool,
-                    ReplayMode>(),
+                    ReplayMode, nb::handle>(),
            "graph"_a, "cuda_device"_a, "constants"_a, "callee_of"_a, "target"_a.none(), "refuse_fallbacks"_a,
-           "autotune"_a = false, "replay"_a = ReplayMode::On)
+           "autotune"_a = false, "replay"_a = ReplayMode::On, "triton"_a.none() = nb::none())
       .def("__call__", &CompiledGraph::call)
       .def("call_unboxed", &CompiledGraph::call_unboxed)
       .def_prop_ro("runnable", &CompiledGraph::runnable)
       .def_prop_ro("runs", &CompiledGraph::runs)
       .def("pass_timings", &CompiledGraph::pass_timings)
+      .def("plan", &CompiledGraph::plan)
       .def("kernels", &CompiledGraph::kernels)
       .def("launches", &CompiledGraph::launches)
       .def("library_calls", &CompiledGraph::library_calls)

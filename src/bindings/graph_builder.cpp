@@ -151,12 +151,28 @@ Expr size_from_state(const nb::tuple& state) {
   return sum;
 }
 
+std::optional<int> symbol_id(const Expr& size) {
+  const Atom* atom = size.as_atom();
+  return atom != nullptr && atom->kind == AtomKind::Symbol ? std::optional(atom->id) : std::nullopt;
+}
+
+// `values` maps a symbol's id to its value. One that it leaves out is at its hint.
+std::int64_t evaluate(const Expr& size, const nb::dict& values) {
+  return size.evaluate_with([&](const Atom& leaf) {
+    const nb::int_ id(leaf.id);
+    return values.contains(id) ? nb::cast<std::int64_t>(values[id]) : leaf.hint;
+  });
+}
+
 void bind_expr(nb::module_& module) {
   nb::class_<Expr>(module, "Expr")
       .def(nb::init<std::int64_t>())
       .def_prop_ro("constant",
                    [](const Expr& e) { return e.is_constant() ? std::optional(e.constant()) : std::nullopt; })
       .def_prop_ro("low", [](const Expr& e) { return e.range().low; })
+      .def_prop_ro("hint", &Expr::hint)
+      .def_prop_ro("symbol", symbol_id)
+      .def("evaluate", evaluate)
       .def("__add__", [](const Expr& a, const Expr& b) { return a + b; })
       .def("__sub__", [](const Expr& a, const Expr& b) { return a - b; })
       .def("__mul__", [](const Expr& a, const Expr& b) { return a * b; })

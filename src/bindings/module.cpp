@@ -20,6 +20,7 @@
 #include "bindings/overrides.h"
 #include "bindings/runner.h"
 #include "bindings/triton_types.h"
+#include "codegen/headers.h"
 #include "compile.h"
 #include "runtime/counters.h"
 #include "runtime/cuda/devices.h"
@@ -28,6 +29,7 @@
 #include "support/log.h"
 #include "toolchain/cache.h"
 #include "toolchain/doctor.h"
+#include "toolchain/host_compiler.h"
 
 namespace flyback {
 namespace {
@@ -104,6 +106,14 @@ nb::str describe_machine() {
   return text_of(text);
 }
 
+nb::dict kernel_headers(Device device) {
+  nb::dict texts;
+  for (const Header& header : device == Device::Cuda ? cuda_headers() : cpu_headers()) {
+    texts[text_of(header.name)] = text_of(header.text);
+  }
+  return texts;
+}
+
 void bind_cache(nb::module_& module) {
   module.def("cache_folder", cache_folder);
   module.def("cache_usage", [] {
@@ -144,6 +154,8 @@ void bind_module(nb::module_& module) {
   module.def("log", [](const std::string& message) { log(LogLevel::Timings, message); });
   module.def("check_target", [](const std::string& name) { parse_target(name); });
   module.def("host_isa", [] { return to_string(host_isa()); });
+  module.def("kernel_headers", kernel_headers);
+  module.def("libmvec_level", libmvec_level);
   module.def("add_package_folders", add_package_folders);
   module.def("find_library", [](const std::vector<std::string>& names, const std::string& what,
                                 const std::string& cure) { return SharedLibrary::open(names, what, cure).path(); });

@@ -1,0 +1,1 @@
+"""Writes kernels out as files that run and time themselves."""
