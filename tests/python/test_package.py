@@ -11,6 +11,7 @@ from processes import run_python, run_script
 
 import flyback
 from flyback._cli import main
+from flyback._triton_toolchain import toolchain
 from flyback.testing import assert_close, assert_compiles, instantiate_parametrized_tests, parametrize
 from flyback.testing._assert_compiles import counting
 
@@ -37,6 +38,7 @@ class TestSettings:
         [
             ({"options": {"fallbak": "error"}}, "no option 'fallbak'.*'fallback', 'mode'"),
             ({"options": {"fallback": True}}, "'fallback' cannot be True.*'allow', 'error'"),
+            ({"options": {"codegen": "ptx"}}, "'codegen' cannot be 'ptx'.*'cuda', 'triton'"),
             ({"mode": "fastest"}, "'mode' cannot be 'fastest'.*'max-autotune'"),
         ],
         name_fn=lambda settings, message: "_".join(settings.get("options", settings)),
@@ -51,6 +53,28 @@ class TestSettings:
         with pytest.raises(SystemExit, match="2"):
             main(arguments)
         assert "usage: flyback" in capsys.readouterr().err
+
+
+def test_triton_is_refused_for_the_cpu(tmp_path):
+    pytest.importorskip("triton")
+    model, x, options = torch.nn.ReLU(), torch.ones(2), {"codegen": "triton"}
+    with pytest.raises(Exception, match=r"InputError: .*is for GPUs, and this graph's tensors are on the CPU"):
+        torch.compile(lambda x: x + 1, backend="flyback", options=options)(x)
+    with pytest.raises(flyback.InputError, match="is for GPUs, and the target is 'cpu-avx2'"):
+        flyback.explain(model, x, target="cpu-avx2", options=options)
+    for target in (None, ["sm_90", "cpu"]):
+        with pytest.raises(flyback.InputError, match="is for GPUs, and this export is for the CPU"):
+            flyback.export(model, (x,), tmp_path / "refused.flyback", target=target, options=options)
+
+
+def test_export_takes_only_codegen_which_needs_triton(tmp_path, monkeypatch):
+    arguments = torch.nn.ReLU(), (torch.ones(2),), tmp_path / "refused.flyback"
+    with pytest.raises(flyback.InputError, match="no option 'mode'; its only option is 'codegen'"):
+        flyback.export(*arguments, options={"mode": "default"})
+    toolchain.cache_clear()
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(flyback.ToolchainError, match="needs Triton, which is not installed: pip install triton"):
+        flyback.export(*arguments, target="sm_90", options={"codegen": "triton"})
 
 
 def test_import_loads_no_framework_and_no_gpu_library():

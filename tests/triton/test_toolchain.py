@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import triton
+from triton.backends.nvidia.compiler import CUDAOptions
 
 import flyback
 from flyback import ToolchainError, _core
@@ -87,10 +88,17 @@ def test_a_batch_is_built_as_it_asks_whatever_the_environment_says(toolchain):
         assert os.fsencode(folder) not in asserting.cubin
 
 
-def test_floats_are_not_contracted_or_flushed(toolchain):
+def test_floats_are_not_contracted(toolchain):
     ((binary, _),) = toolchain.build([combo()], 80)
     assert ".target sm_80" in binary.ptx
     assert set(re.findall(r"\b(?:mul|add|fma)\S*\.f32", binary.ptx)) == {"mul.rn.f32", "add.rn.f32"}
+
+
+def test_libdevice_keeps_subnormals_where_triton_can(toolchain):
+    if "enable_reflect_ftz" not in CUDAOptions.__dataclass_fields__:
+        pytest.skip("this Triton always flushes them")
+    ((binary, _),) = toolchain.build([simple("tl.store(out, tl.extra.cuda.libdevice.floor(tl.load(out)))")], 80)
+    assert "cvt.rmi.f32.f32" in binary.ptx
 
 
 def test_a_descriptor_keeps_its_form(toolchain):

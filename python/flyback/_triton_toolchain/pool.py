@@ -102,8 +102,10 @@ class _Server:
         return self._process.poll() is not None
 
     def close(self) -> None:
-        for each in (*self.workers, self.socket, self.log):
-            each.close()
+        for worker in self.workers:
+            worker.close()
+        self.socket.close()
+        self.log.close()
 
     def disown(self) -> None:
         """In a fork, where these processes belong to the parent."""
