@@ -167,7 +167,8 @@ class Tuner {
   // These throw an Error that says why the kernel is not timed.
   void require_worth_timing(int kernel, int step) const {
     const Plan& plan = first().plan;
-    if (step < 0 || !plan.kernels[kernel].binary.empty()) throw Error("it has one schedule");
+    const bool is_users = !plan.kernels[kernel].binary.empty() && !first().triton_forms.contains(kernel);
+    if (step < 0 || is_users) throw Error("it has one schedule");
     const std::int64_t fewest = plan.kernels[kernel].device == Device::Cuda ? kFewestGpuBytes : kFewestCpuBytes;
     if (typical_bytes(plan, std::get<Launch>(plan.steps[step])) < fewest) throw Error("it is too small to matter");
     const auto needs_real_data = [&](int node) { return std::ranges::binary_search(first().data_bound_nodes, node); };
@@ -209,6 +210,10 @@ class Tuner {
         }
         argument.buffer = static_cast<int>(std::ranges::find(buffers, argument.buffer) - buffers.begin());
       }
+      for (TensorMap& map : launch.maps) {
+        for (Expr& size : map.sizes) size = traced(size);
+        for (Expr& stride : map.byte_strides) stride = traced(stride);
+      }
       if (!seen.insert(identity).second) continue;
 
       contest.key += concat(candidate, ' ', identity.size(), '\n', identity, '\n');
@@ -231,13 +236,17 @@ class Tuner {
   // One batch keeps all the processors busy. If it fails, decide() builds them singly and finds which one did.
   void build_together(std::vector<Contest>& contests) {
     std::vector<BuildRequest> requests;
-    for (const Contest& contest : contests) std::ranges::copy(contest.requests, std::back_inserter(requests));
+    std::vector<std::string*> binaries;
+    for (Contest& contest : contests) {
+      for (std::size_t k = 0; k < contest.requests.size(); ++k) {
+        if (!contest.trial.kernels[k].binary.empty()) continue;  // Triton has built it
+        requests.push_back(contest.requests[k]);
+        binaries.push_back(&contest.trial.kernels[k].binary);
+      }
+    }
     try {
       std::vector<BuildResult> results = build(requests);
-      auto result = results.begin();
-      for (Contest& contest : contests) {
-        for (KernelCode& code : contest.trial.kernels) code.binary = std::move(result++->binary);
-      }
+      for (std::size_t k = 0; k < results.size(); ++k) *binaries[k] = std::move(results[k].binary);
     } catch (const Error& error) {
       log(LogLevel::Decisions, concat("a candidate did not build: ", error.what()));
     }

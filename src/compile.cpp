@@ -1,5 +1,6 @@
 #include "compile.h"
 
+#include <algorithm>
 #include <chrono>
 #include <memory>
 
@@ -10,6 +11,7 @@
 #include "schedule/combos.h"
 #include "schedule/data_bound.h"
 #include "schedule/elide_copies.h"
+#include "schedule/epilogues.h"
 #include "schedule/fusion.h"
 #include "schedule/memory.h"
 #include "schedule/split_reductions.h"
@@ -70,6 +72,12 @@ void build(Compiled& compiled, const Target& target) {
   }
 }
 
+// Triton's programs cannot share a row.
+Target without_clusters(Target target) {
+  target.compute_capability = std::min(target.compute_capability, 89);
+  return target;
+}
+
 Compiled run_passes(const AtenGraph& aten, const Facts& facts, const CompileOptions& options) {
   Compiled compiled;
   PassLog passes(compiled);
@@ -88,9 +96,10 @@ Compiled run_passes(const AtenGraph& aten, const Facts& facts, const CompileOpti
   elide_copies(program);
   passes.done("elide copies", program);
   // Before fusion too: only a kernel with a single reduction can be split.
-  split_reductions(program, options.target);
+  split_reductions(program, options.triton ? without_clusters(options.target) : options.target);
   passes.done("split reductions", program);
   fuse(program);
+  if (options.triton) fuse_epilogues(program);
   compiled.data_bound_nodes = data_bound_nodes(program);
   passes.done("fuse", program);
   form_combos(program, aten.is_backward);
@@ -98,8 +107,13 @@ Compiled run_passes(const AtenGraph& aten, const Facts& facts, const CompileOpti
   const std::vector<MemorySteps> memory = plan_memory(program);
   passes.done("plan memory", program);
 
-  assemble(std::move(program), memory, aten, facts, options, compiled);
+  const std::vector<UnlinkedLaunch> in_triton = assemble(std::move(program), memory, aten, facts, options, compiled);
   passes.done("emit", compiled.plan);
+  // Only its binary tells how a Triton kernel is launched.
+  if (!in_triton.empty()) {
+    build_triton_kernels(compiled, in_triton, options);
+    passes.done("build", compiled.plan);
+  }
   return compiled;
 }
 

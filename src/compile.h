@@ -48,9 +48,9 @@ struct TritonForm {
 
 struct Compiled {
   Plan plan;
-  std::vector<std::string> sources;    // for each of Plan::kernels
+  std::vector<std::string> sources;        // for each of Plan::kernels
   std::map<int, TritonForm> triton_forms;  // by kernel
-  std::vector<KernelReport> launches;  // in the order that they run
+  std::vector<KernelReport> launches;      // in the order that they run
   std::vector<LibraryCallReport> library_calls;
   std::vector<Fallback> fallbacks;
   std::vector<std::pair<std::string, double>> timings;  // seconds for each pass; "build" is the toolchain's

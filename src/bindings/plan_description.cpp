@@ -78,8 +78,8 @@ class Describer {
   }
 
   [[nodiscard]] nb::object of(const Parameter& x) const {
-    return make("Parameter", kParameterKinds.at(static_cast<std::size_t>(x.kind)), x.dtype, x.written,
-                x.passed_bytes());
+    return make("Parameter", kParameterKinds.at(static_cast<std::size_t>(x.kind)), x.dtype, x.written, x.passed_bytes(),
+                x.assumed.multiple_of_16);
   }
 
   [[nodiscard]] nb::object of(const Launch& x) const {

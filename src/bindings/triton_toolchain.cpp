@@ -48,7 +48,6 @@ std::shared_ptr<const TritonToolchain> triton_toolchain_of(nb::handle toolchain)
   if (const auto api = nb::cast<std::optional<std::string>>(toolchain.attr("descriptor_api"))) {
     made->descriptors = *api == "stable" ? Descriptors::Stable : Descriptors::Experimental;
   }
-  made->can_flatten_loops = nb::cast<bool>(toolchain.attr("can_flatten_loops"));
   const std::shared_ptr<const nb::object> build(new nb::object(toolchain.attr("build")), [](const nb::object* last) {
     const nb::gil_scoped_acquire gil;
     delete last;

@@ -8,6 +8,7 @@
 #include "codegen/combo_launches.h"
 #include "codegen/cuda/emit_attention.h"
 #include "codegen/emit.h"
+#include "codegen/triton/emit.h"
 #include "codegen/user_launch.h"
 #include "schedule/specialise.h"
 #include "support/log.h"
@@ -55,6 +56,19 @@ std::size_t tasks_in_launch(const Program& program, std::size_t first) {
   return end - first;
 }
 
+// Of a launch that runs some of the tasks.
+KernelReport report_on(std::span<const Task> tasks, const std::vector<int>& some) {
+  KernelReport report;
+  for (const int part : some) {
+    report.nodes.insert(report.nodes.end(), tasks[part].origins.begin(), tasks[part].origins.end());
+    for (const std::string& refusal : tasks[part].refusals) {
+      if (std::ranges::count(report.refusals, refusal) == 0) report.refusals.push_back(refusal);
+    }
+  }
+  sort_distinct(report.nodes);
+  return report;
+}
+
 class Assembler {
  public:
   Assembler(const Program& program, const AtenGraph& aten, const Facts& facts, const CompileOptions& options,
@@ -63,12 +77,14 @@ class Assembler {
         aten_(aten),
         target_(options.target),
         candidates_(options.candidates),
+        triton_(options.triton.get()),
         specialise_(program, facts),
         split_combo_(options.target),
         compiled_(compiled) {}
 
   void add_launch(Task& task) {
     const Specialised specialised = specialise(task);
+    if (is_for_triton(specialised.kernel)) return add_triton_launch(specialised, task);
     const auto [known, is_new] = numbers_.emplace(identity_of(to_string(specialised.kernel), specialised.parameters),
                                                   static_cast<int>(emitted_.size()));
     if (is_new) add_kernel(specialised, kernel_name(aten_, task.origins));
@@ -82,25 +98,30 @@ class Assembler {
     launch.arguments = specialised.arguments;
     for (const Expr& size : emitted.derived_sizes) launch.arguments.push_back({-1, specialised.in_plan(size)});
     compiled_.plan.steps.emplace_back(std::move(launch));
-    compiled_.launches.push_back({number, std::move(task.origins), emitted.schedule, std::move(task.refusals)});
+    compiled_.launches.push_back({number, std::move(task.origins),
+                                  emitted.schedule + why_not_triton(specialised.kernel), std::move(task.refusals)});
   }
 
   void add_combo(std::span<Task> tasks) {
+    const auto rest =
+        std::ranges::stable_partition(tasks, [&](const Task& task) { return is_for_triton(*task.kernel()); });
+    const std::span<Task> in_triton(tasks.begin(), rest.begin());
+    if (in_triton.size() == 1) add_launch(in_triton[0]);
+    if (in_triton.size() > 1) add_triton_combo(in_triton);
+    if (rest.size() == 1) add_launch(rest[0]);
+    if (rest.size() > 1) add_native_combo({rest.begin(), rest.end()});
+  }
+
+  void add_native_combo(std::span<Task> tasks) {
     std::vector<Specialised> parts;
     for (Task& task : tasks) parts.push_back(specialise(task));
     for (const ComboLaunch& launch : split_combo_(parts)) {
-      KernelReport report;
-      for (const int part : launch.parts) {
-        report.nodes.insert(report.nodes.end(), tasks[part].origins.begin(), tasks[part].origins.end());
-        for (const std::string& refusal : tasks[part].refusals) {
-          if (std::ranges::count(report.refusals, refusal) == 0) report.refusals.push_back(refusal);
-        }
-      }
-      sort_distinct(report.nodes);
+      KernelReport report = report_on(tasks, launch.parts);
       const std::string name = kernel_name(aten_, report.nodes, "combo");
       EmittedCombo combo = parts[0].kernel.device == Device::Cuda ? emit_cuda_combo(launch.functions, name, target_)
                                                                   : emit_cpu_combo(launch.functions, name);
-      report.schedule = concat(launch.parts.size(), " parts ", combo.dealing, ": ", launch.schedules);
+      report.schedule = concat(launch.parts.size(), " parts ", combo.dealing, ": ", launch.schedules,
+                               why_not_triton(parts[launch.parts[0]].kernel));
       const auto [known, is_new] =
           numbers_.emplace(identity_of(combo.source, combo.code.parameters), static_cast<int>(emitted_.size()));
       if (is_new) {
@@ -127,6 +148,7 @@ class Assembler {
       compiled_.sources.push_back(std::move(emitted.source));
     }
     emitted.launch.kernel = known->second;
+    if (triton_ != nullptr) emitted.schedule += "; in CUDA, since Triton cannot express its warps' shares of the work";
     compiled_.plan.steps.emplace_back(Allocate{attention.result});
     compiled_.plan.steps.emplace_back(std::move(emitted.launch));
     compiled_.launches.push_back({known->second, std::move(task.origins), std::move(emitted.schedule), {}});
@@ -154,9 +176,70 @@ class Assembler {
     compiled_.launches.push_back({number, std::move(task.origins), std::move(description), {}});
   }
 
+  std::vector<UnlinkedLaunch> unlinked;
+
  private:
+  [[nodiscard]] bool is_for_triton(const Kernel& kernel) const {
+    return triton_ != nullptr && kernel.device == Device::Cuda && triton_obstacle(kernel) == nullptr;
+  }
+
+  [[nodiscard]] std::string why_not_triton(const Kernel& kernel) const {
+    return triton_ != nullptr && kernel.device == Device::Cuda ? concat("; in CUDA, since ", triton_obstacle(kernel))
+                                                               : "";
+  }
+
+  [[nodiscard]] int candidate_for(std::size_t kernel) const {
+    return kernel < candidates_.size() ? candidates_[kernel] : 0;
+  }
+
+  void add_triton_launch(const Specialised& specialised, Task& task) {
+    const std::string identity = identity_of(concat(int{task.is_product}, specialised.kernel), specialised.parameters);
+    const auto [known, is_new] = numbers_.emplace(identity, static_cast<int>(emitted_.size()));
+    if (is_new) verify(specialised.kernel);
+    const std::string name = kernel_name(aten_, task.origins);
+    const int candidate = candidate_for(known->second);
+    EmittedTriton emitted = task.is_product
+                                ? emit_triton_product(specialised, name, target_, triton_->descriptors, candidate)
+                                : emit_triton(specialised, name, target_, candidate);
+    add_unlinked(std::move(emitted), {known->second, std::move(task.origins), {}, std::move(task.refusals)});
+  }
+
+  void add_triton_combo(std::span<Task> tasks) {
+    std::vector<Specialised> parts;
+    for (Task& task : tasks) parts.push_back(specialise(task));
+    const ComboNamer name_of = [&](const std::string& stem, const std::vector<int>& some) {
+      return kernel_name(aten_, report_on(tasks, some).nodes, stem);
+    };
+    for (auto& [members, emitted] : emit_triton_combos(parts, name_of, target_)) {
+      Specialisation parameters;
+      for (const TritonArgument& argument : emitted.call.arguments) parameters.push_back(argument.parameter);
+      KernelReport report = report_on(tasks, members);
+      report.kernel = numbers_.emplace(identity_of(emitted.source.text, parameters), static_cast<int>(emitted_.size()))
+                          .first->second;
+      add_unlinked(std::move(emitted), std::move(report));
+    }
+  }
+
+  void add_unlinked(EmittedTriton emitted, KernelReport report) {
+    Plan& plan = compiled_.plan;
+    if (report.kernel == std::ssize(emitted_)) {
+      if (logging(LogLevel::Decisions)) log(LogLevel::Decisions, concat(emitted.source.name, ": ", emitted.schedule));
+      if (logging(LogLevel::Source)) log(LogLevel::Source, emitted.source.text);
+      emitted_.emplace_back();
+      plan.kernels.push_back({emitted.source.name, Device::Cuda, {}, 0, {}});
+      compiled_.sources.push_back(emitted.source.text);
+      compiled_.triton_forms[report.kernel].source = std::move(emitted.source);
+    }
+    unlinked.push_back({static_cast<int>(plan.steps.size()), std::move(emitted.call)});
+    plan.steps.emplace_back(Launch{report.kernel, {}, {}, 1, {}});
+    report.schedule = std::move(emitted.schedule);
+    compiled_.launches.push_back(std::move(report));
+  }
+
   [[nodiscard]] Specialised specialise(Task& task) const {
-    Specialised specialised = specialise_(std::move(*task.kernel()));
+    Kernel& kernel = *task.kernel();
+    Specialised specialised =
+        task.is_product ? specialise_.keeping_axes(std::move(kernel)) : specialise_(std::move(kernel));
     if (aten_.standalone) report_bad_indices(specialised);
     return specialised;
   }
@@ -165,7 +248,7 @@ class Assembler {
     const Kernel& kernel = specialised.kernel;
     verify(kernel);
     const auto emit = kernel.device == Device::Cuda ? emit_cuda : emit_cpu;
-    const int candidate = emitted_.size() < candidates_.size() ? candidates_[emitted_.size()] : 0;
+    const int candidate = candidate_for(emitted_.size());
     Emitted& emitted = emitted_.emplace_back(emit(kernel, specialised.parameters, name, target_, candidate));
     if (logging(LogLevel::Decisions)) log(LogLevel::Decisions, concat(name, ": ", emitted.schedule));
     if (logging(LogLevel::Source)) log(LogLevel::Source, emitted.source);
@@ -180,6 +263,7 @@ class Assembler {
   const AtenGraph& aten_;
   const Target& target_;
   const std::vector<int>& candidates_;
+  const TritonToolchain* triton_;  // null unless kernels are written in Triton
   Specialiser specialise_;
   ComboSplitter split_combo_;
   Compiled& compiled_;
@@ -189,8 +273,8 @@ class Assembler {
 
 }  // namespace
 
-void assemble(Program program, const std::vector<MemorySteps>& memory, const AtenGraph& aten, const Facts& facts,
-              const CompileOptions& options, Compiled& compiled) {
+std::vector<UnlinkedLaunch> assemble(Program program, const std::vector<MemorySteps>& memory, const AtenGraph& aten,
+                                     const Facts& facts, const CompileOptions& options, Compiled& compiled) {
   Assembler assembler(program, aten, facts, options, compiled);
   Plan& plan = compiled.plan;
   plan.buffers.assign(program.buffers.begin(), program.buffers.end());
@@ -225,6 +309,7 @@ void assemble(Program program, const std::vector<MemorySteps>& memory, const Ate
   plan.symbol_count = program.symbol_count;
   plan.inputs = std::move(program.inputs);
   plan.outputs = std::move(program.outputs);
+  return std::move(assembler.unlinked);
 }
 
 }  // namespace flyback

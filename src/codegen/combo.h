@@ -36,6 +36,9 @@ inline constexpr int kMostParameterBytes = 4096;
 // The most that a part adds to a GPU combo's parameters, padding aside.
 int parameter_bytes_of_part(const Specialisation& parameters);
 
+// Whether parts with these numbers of blocks are dealt them round-robin.
+bool are_alike_in_size(std::span<const Expr> blocks);
+
 EmittedCombo emit_cuda_combo(std::span<const ComboFunction> functions, const std::string& name, const Target& target);
 EmittedCombo emit_cpu_combo(std::span<const ComboFunction> functions, const std::string& name);
 

@@ -36,6 +36,9 @@ struct Task {
   std::optional<Copy> copy;
   std::vector<std::string> refusals;
   bool shares_launch = false;  // with the task before it, so the two may run at once
+  // The kernel is a matrix product and its epilogue. Its axes are the rows, the columns and the contracted one, and its
+  // one Reduce sums the products of two Loads.
+  bool is_product = false;
 
   [[nodiscard]] Kernel* kernel() { return std::get_if<Kernel>(&work); }
   [[nodiscard]] const Kernel* kernel() const { return std::get_if<Kernel>(&work); }

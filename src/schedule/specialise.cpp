@@ -207,6 +207,10 @@ void Specialiser::add_draws(Specialised& result) const {
 
 Specialised Specialiser::operator()(Kernel kernel) const {
   arrange_axes(kernel);
+  return keeping_axes(std::move(kernel));
+}
+
+Specialised Specialiser::keeping_axes(Kernel kernel) const {
   Specialised result{std::move(kernel), {}, {}};
   add_pointers(result);
   const std::optional<Expr> reach = result.kernel.device == Device::Cuda ? small_reach(result.kernel) : std::nullopt;

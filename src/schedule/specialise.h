@@ -28,6 +28,7 @@ class Specialiser {
   Specialiser(const Program& program, const Facts& facts);
 
   [[nodiscard]] Specialised operator()(Kernel kernel) const;
+  [[nodiscard]] Specialised keeping_axes(Kernel kernel) const;
   [[nodiscard]] bool is_aligned(int buffer) const { return is_aligned_[buffer]; }
   // What the facts say of a size, and a guard can confirm.
   [[nodiscard]] Assumptions known_of(const Expr& size) const;

@@ -32,6 +32,7 @@ class Linker {
                     binary_.cubin, binary_.ptx,  binary_.needs};
     auto form = binary_.descriptors.begin();
     for (const TritonArgument& argument : call.arguments) {
+      linked_.first_arguments.push_back(static_cast<int>(linked_.launch.arguments.size()));
       if (argument.parameter.kind != Kind::Map) {
         add(argument.parameter, argument.value);
         continue;

@@ -30,6 +30,7 @@ struct TritonCall {
 struct LinkedTriton {
   KernelCode code;
   Launch launch;                     // its `kernel` is left to the caller
+  std::vector<int> first_arguments;  // in the launch, for each of the call's
   std::vector<int> scratch_buffers;  // to allocate before the launch, and release after it
   // What TMA and the grid's limits ask of sizes, where that is not proved. A launch that breaks one is an error.
   std::vector<Condition> conditions;

@@ -36,7 +36,6 @@ struct BuiltTriton {
 struct TritonToolchain {
   enum class Descriptors : std::uint8_t { None, Experimental, Stable };
   Descriptors descriptors = Descriptors::None;  // which API this Triton has for TMA descriptors from the host
-  bool can_flatten_loops = false;               // tl.range takes `flatten`
 
   // One result for each source, built in parallel, with floats never contracted. A failure is a ToolchainError that
   // shows the source and Triton's message.

@@ -42,6 +42,7 @@ class Parameter(NamedTuple):
     dtype: DType
     written: bool
     passed_bytes: int  # 0 if a launch leaves it out
+    multiple_of_16: bool
 
 
 class Formal(NamedTuple):

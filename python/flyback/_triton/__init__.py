@@ -7,7 +7,7 @@ from flyback._triton.autotuners import cached_config, configs_of, has_hooks, las
 from flyback._triton.building import build, changed_global
 from flyback._triton.descriptors import Descriptor, descriptor_api, host_descriptor
 from flyback._triton.driver import without_gpu
-from flyback._triton.installation import can_flatten_loops, identity, is_installed, version
+from flyback._triton.installation import identity, is_installed, version
 from flyback._triton.kernels import Formal, formals, jit_cache_size, jit_function, name_of, parameter_names, source_of
 from flyback._triton.private_builds import SETTINGS_FOR_PRIVATE_BUILDS, skip_hashing_itself, steers_builds
 
@@ -17,7 +17,6 @@ __all__ = [
     "Formal",
     "build",
     "cached_config",
-    "can_flatten_loops",
     "changed_global",
     "configs_of",
     "descriptor_api",

@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import inspect
 import os
 import sys
 from collections.abc import Iterator
@@ -40,10 +39,6 @@ def identity() -> str:
     library = os.path.realpath(module("triton._C.libtriton").__file__)
     status = os.stat(library)
     return f"{version()} ({library}, {status.st_size} bytes, changed at {status.st_mtime_ns})"
-
-
-def can_flatten_loops() -> bool:
-    return "flatten" in inspect.signature(module("triton.language").range.__init__).parameters
 
 
 class UnexportableError(Exception):

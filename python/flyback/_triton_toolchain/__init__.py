@@ -23,7 +23,6 @@ class Toolchain:
                 "or leave the option out"
             )
         self.descriptor_api = _triton.descriptor_api()
-        self.can_flatten_loops = _triton.can_flatten_loops()
         setup = Setup(_triton.identity(), (_PACKAGE / "triton" / "helpers.py").read_text(encoding="utf-8"))
         variables = environment()
         self._pool = Pool(setup, variables)

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from flyback import _triton
+from flyback.triton.helpers import place_tile
 
 _CAN_FLATTEN_LOOPS = tl.constexpr("flatten" in inspect.signature(tl.range).parameters)
 
@@ -55,7 +56,7 @@ def _multiply_tile(
     DTYPE: tl.constexpr,
     B_IS_TRANSPOSED: tl.constexpr,
 ):
-    tile_m, tile_n = _place_tile(tile, tiles_m, tiles_n)
+    tile_m, tile_n = place_tile(tile, tiles_m, tiles_n)
     m, n = tile_m * BLOCK_M, tile_n * BLOCK_N
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for step in range(steps):
@@ -67,16 +68,6 @@ def _multiply_tile(
             right = _load(b, k, n, BLOCK_K, BLOCK_N, DTYPE)
         total = tl.dot(left, right, total)
     _store(out, m, n, total.to(DTYPE))
-
-
-@triton.jit
-def _place_tile(tile, tiles_m, tiles_n):
-    """Tiles go down a band of rows before they go across, so that those in flight share operands in L2."""
-    BAND: tl.constexpr = 8
-    top = tile // (BAND * tiles_n) * BAND
-    height = tl.minimum(tiles_m - top, BAND)
-    within = tile % (BAND * tiles_n)
-    return top + within % height, within // height
 
 
 # Chosen here and not in the kernel, where Triton looks up names even in a branch that it drops.

@@ -11,8 +11,6 @@ namespace flyback {
 namespace {
 
 constexpr Parameter kBlockCount{Parameter::Kind::Size, DType::Int32, false, {}};
-// Dealt round-robin, every part gets as many blocks as the largest. That may add this share of idle ones.
-constexpr double kMostIdleBlocks = 0.25;
 // A larger grid would gain little by starting early, and its waiting blocks would crowd the kernel ahead of it.
 constexpr std::int64_t kMostEarlyBlocksEach = 4;  // multiprocessor
 
@@ -37,7 +35,7 @@ class ComboWriter {
 
   EmittedCombo write() && {
     const std::string& name = combo_.code.name;
-    const std::vector<std::string> dealing = are_alike_in_size() ? deal_round_robin() : deal_by_ranges();
+    const std::vector<std::string> dealing = are_alike_in_size(blocks_) ? deal_round_robin() : deal_by_ranges();
     std::vector<std::string> calls;
     std::size_t first = 0;
     for (const ComboFunction& function : functions_) {
@@ -98,16 +96,6 @@ class ComboWriter {
       if (function.parameters[k].passed_bytes() > 0) text += ", " + argument;
     }
     return text + ")";
-  }
-
-  // Sizes that are known only at run time count as alike only if they are equal.
-  [[nodiscard]] bool are_alike_in_size() const {
-    if (std::ranges::count(blocks_, blocks_[0]) == std::ssize(blocks_)) return true;
-    if (!std::ranges::all_of(blocks_, &Expr::is_constant)) return false;
-    double total = 0;
-    for (const Expr& count : blocks_) total += static_cast<double>(count.constant());
-    const std::int64_t most = std::ranges::max(blocks_, {}, &Expr::constant).constant();
-    return static_cast<double>(most * std::ssize(blocks_)) <= total * (1 + kMostIdleBlocks);
   }
 
   std::vector<std::string> deal_round_robin() {
