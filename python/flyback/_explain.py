@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from flyback import _core
 from flyback._options import parse_options
-from flyback._report import Fallback, Kernel, LibraryCall, Replay, Report, innermost_line
+from flyback._report import Fallback, Kernel, Language, LibraryCall, Replay, Report, innermost_line
+from flyback._saving.samples import samples_of
+from flyback._saving.text import comment, origin
 
 if TYPE_CHECKING:
     from torch.fx import GraphModule
@@ -95,13 +97,23 @@ def _with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
 def record(report: Report, compiled: _core.CompiledGraph, calls: list[Call]) -> None:
     report.replays += [Replay(report.graphs, text) for text in compiled.replays()]
     report.graphs += 1
-    kernels = compiled.kernels()
-    report.kernels += [
-        Kernel(*kernels[kernel], [calls[node].op for node in nodes if node >= 0], schedule, refusals)
-        for kernel, nodes, schedule, refusals in compiled.launches()
-    ]
+    report.kernels += _kernels(compiled, calls)
     report.library_calls += [LibraryCall(calls[node].op, library) for node, library in compiled.library_calls()]
     report.fallbacks += [
         Fallback(calls[node].op, reason, innermost_line(calls[node].stack_trace))
         for node, reason in compiled.fallbacks()
     ]
+
+
+def _kernels(compiled: _core.CompiledGraph, calls: list[Call]) -> Iterator[Kernel]:
+    codes = compiled.kernels()
+    launches = zip(compiled.launches(), samples_of(compiled.plan()), strict=True)
+    for (kernel, nodes, schedule, refusals), sample in launches:
+        name, source, binary = codes[kernel]
+        own_calls = [calls[node] for node in nodes if node >= 0]
+        ops = [call.op for call in own_calls]
+        locations = list(dict.fromkeys(filter(None, (innermost_line(call.stack_trace) for call in own_calls))))
+        if sample is not None and sample.triton is not None:
+            source = comment("#", origin(ops, locations)) + source
+        language: Language = "Triton" if sample is None or sample.triton else "CUDA" if sample.is_on_gpu else "C++"
+        yield Kernel(name, source, binary, ops, schedule, refusals, language, locations, sample)

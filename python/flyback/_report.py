@@ -1,9 +1,17 @@
 """What explain returns."""
 
+import os
 import re
 import textwrap
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from flyback._saving.samples import Sample
+from flyback._saving.text import counted, list_ops
+
+Language = Literal["C++", "CUDA", "Triton"]
 
 
 @dataclass(frozen=True)
@@ -16,6 +24,14 @@ class Kernel:
     ops: list[str]
     schedule: str
     refusals: list[str]  # why it was not fused with a kernel whose result it reads
+    language: Language
+    locations: list[str]  # the lines of the traced program that its ops came from
+    _sample: Sample | None = field(repr=False, compare=False)  # None for a user's kernel
+
+    @property
+    def _identity(self) -> tuple[str, bytes]:
+        """Equal for launches of the same code, whose sources may start with different comments."""
+        return (self._sample.code if self._sample else self.source, self.binary)
 
 
 @dataclass(frozen=True)
@@ -49,31 +65,36 @@ class Report:
     fallbacks: list[Fallback] = field(default_factory=list)
     replays: list[Replay] = field(default_factory=list)
 
+    def save(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """Write each distinct generated kernel as a file that runs and times itself on samples, and return the paths.
+
+        Each file starts with the command that runs it. `folder` is made if need be, and files of the same names in it
+        are replaced. A user's own Triton kernels are left out.
+        """
+        from flyback._saving.files import save_kernels  # It imports this module's types.
+
+        return save_kernels(self.kernels, folder)
+
     def __str__(self) -> str:
-        distinct = len({(kernel.source, kernel.binary) for kernel in self.kernels})
+        distinct = len({kernel._identity for kernel in self.kernels})
+        shows_languages = any(kernel.language == "Triton" for kernel in self.kernels)
         lines = [f"Graphs: {self.graphs}", f"Kernel launches: {len(self.kernels)} ({distinct} distinct)"]
         for kernel in self.kernels:
-            lines.append(f"  {kernel.name}: {kernel.schedule}")
-            ops = ", ".join(_counted(op, count) for op, count in Counter(kernel.ops).items())
-            lines += textwrap.wrap(ops, 120, initial_indent="    ", subsequent_indent="    ")
+            language = f" ({kernel.language})" if shows_languages else ""
+            lines.append(f"  {kernel.name}{language}: {kernel.schedule}")
+            lines += textwrap.wrap(list_ops(kernel.ops), 120, initial_indent="    ", subsequent_indent="    ")
             lines += [f"    not fused: {refusal}" for refusal in kernel.refusals]
         lines.append(f"Library calls: {len(self.library_calls)}")
-        lines += [
-            f"  {_counted(call.op, count)}: {call.library}" for call, count in Counter(self.library_calls).items()
-        ]
+        lines += [f"  {counted(call.op, count)}: {call.library}" for call, count in Counter(self.library_calls).items()]
         lines.append(f"Fallbacks: {len(self.fallbacks)}")
         for fallback, count in Counter(self.fallbacks).items():
-            lines.append(f"  {_counted(fallback.op, count)}: {fallback.reason}")
+            lines.append(f"  {counted(fallback.op, count)}: {fallback.reason}")
             if fallback.location:
                 lines.append(f"    {fallback.location}")
         if self.replays:
             lines.append("CUDA graph replay:")
             lines += [f"  graph {replay.graph}: {replay.description}" for replay in self.replays]
         return "\n".join(lines)
-
-
-def _counted(op: str, count: int) -> str:
-    return op if count == 1 else f"{op} x{count}"
 
 
 def innermost_line(stack_trace: str | None) -> str | None:
