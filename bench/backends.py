@@ -9,6 +9,7 @@ import workloads
 REDUCE_OVERHEAD = "inductor-reduce-overhead"
 COMBOS = "inductor-combos"
 DYNAMIC = "flyback-dynamic"
+TRITON = "flyback-triton"
 WARM = "flyback-warm"  # in a new process, on the caches that a cold compile left
 DYNAMO_ALONE = "dynamo-eager"
 
@@ -23,6 +24,7 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     REDUCE_OVERHEAD: {"backend": "inductor", "mode": "reduce-overhead"},
     COMBOS: {"backend": "inductor", "options": {"combo_kernels": True}},
     DYNAMIC: {"backend": "flyback", "dynamic": True},
+    TRITON: {"backend": "flyback", "options": {"codegen": "triton"}},
     WARM: {"backend": "flyback"},
     DYNAMO_ALONE: {"backend": "eager"},
     "nothing": {"backend": _do_nothing},
@@ -38,7 +40,7 @@ def compiled(fn: Callable[..., Any], backend: str, dynamic: bool | None = False)
 
 def timed_on(name: str, device: str, chosen: list[str]) -> list[str]:
     """The chosen backends, and those of their variants that a target names for this workload."""
-    gpu_peers = device == "cuda" and "inductor" in chosen
+    gpu_peers = device == "cuda" and {"inductor", "flyback"} <= set(chosen)
     wanted = {
         REDUCE_OVERHEAD: gpu_peers and name in workloads.models(1) + workloads.DECODE,
         COMBOS: gpu_peers and name == "many_rand",

@@ -252,7 +252,7 @@ class Contest:
             if "error" not in entry.figures:
                 low, median, high = (round(us, 3) for us in statistics.quantiles(rounds_us[entry.backend], n=4))
                 entry.figures |= {"us": median, "us_quartiles": [low, high]}
-        self._ask([entry for entry in entries if entry.backend == "flyback"], "count", vital=False)
+        self._ask([entry for entry in entries if entry.backend in ("flyback", backends.TRITON)], "count", vital=False)
         self._ask(entries, "memory", vital=False)
 
     def _profile(self, entries: list[_Entry]) -> None:

@@ -82,6 +82,15 @@ def _bundle_sections(folder: Path) -> list[str]:
     return blocks
 
 
+def _generated_triton_section(folder: Path) -> list[str]:
+    rows = results.read(folder / "triton-generated-cuda.json", "cuda")
+    if not rows:
+        return []
+    verdicts = tables.markdown(targets.on_generated_triton(rows))
+    failures = [f"- {problem}" for name, row in rows.items() for problem in tables.problems(name, row)]
+    return ["## Generated Triton", _machines(rows), verdicts, *failures, tables.speed(rows), tables.compile_time(rows)]
+
+
 def _triton_section(folder: Path) -> list[str]:
     rows = results.read(folder / "triton-cuda.json", "cuda")
     if not rows:
@@ -113,7 +122,7 @@ def main() -> None:
     for device, timed in graphs.items():
         blocks.append(f"## Growth of compile time, {_TITLES[device]} target")
         blocks += [tables.markdown(targets.on_scaling(timed)), tables.scaling(timed)]
-    blocks += _bundle_sections(given.results) + _triton_section(given.results)
+    blocks += _generated_triton_section(given.results) + _bundle_sections(given.results) + _triton_section(given.results)
     given.page.write_text(head + "\n\n".join([_BEGIN, *blocks, _END]) + tail, encoding="utf-8")
 
 

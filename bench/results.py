@@ -56,8 +56,8 @@ def _excess(row: Row, backend: str, baseline: str, key: str) -> float | None:
     return None if whole is None or base is None else whole - base
 
 
-def speedup(row: Row, over: str = "inductor") -> float | None:
-    return ratio(figure(row, over, "us"), figure(row, "flyback", "us"))
+def speedup(row: Row, over: str = "inductor", of: str = "flyback") -> float | None:
+    return ratio(figure(row, over, "us"), figure(row, of, "us"))
 
 
 def speedup_over_faster(row: Row) -> float | None:
@@ -95,8 +95,8 @@ def compile_seconds(row: Row, backend: str) -> float | None:
     return _excess(row, backend, "aot_eager", "first_s")
 
 
-def compile_share(row: Row) -> float | None:
-    return ratio(compile_seconds(row, "flyback"), compile_seconds(row, "inductor"))
+def compile_share(row: Row, of: str = "flyback") -> float | None:
+    return ratio(compile_seconds(row, of), compile_seconds(row, "inductor"))
 
 
 def overhead_us(row: Row, backend: str) -> float | None:
