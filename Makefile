@@ -38,6 +38,7 @@ test-cpp: $(VENV)/.has-build $(VENV)/.has-test
 
 test-python: $(VENV)/.has-test install
 	$(RUN) -m pytest -n 2 tests/python
+	$(RUN) -m pytest -n 2 tests/triton_interpreter
 
 # Every minor version of Triton from 3.1 on, at a few hundred MB each.
 test-triton: $(VENV)/.has-test install

@@ -1,5 +1,6 @@
 """Runs a random program compiled and in eager, and says whose fault any difference is."""
 
+import functools
 import traceback
 from unittest import mock
 
@@ -26,8 +27,8 @@ def strides(tensors):
 class Watched:
     """A backend that counts the calls of what it compiled, since Dynamo may run a function in eager and not say so."""
 
-    def __init__(self, name):
-        self.backend, self.calls = torch._dynamo.lookup_backend(name), 0
+    def __init__(self, name, **settings):
+        self.backend, self.calls = functools.partial(torch._dynamo.lookup_backend(name), **settings), 0
 
     def __call__(self, gm, example_inputs):
         compiled = self.backend(gm, example_inputs)
@@ -58,10 +59,10 @@ def differences_in_call(program, call, device, compiled, backend):
             yield name, str(error)
 
 
-def differences(program, device, backend_name):
+def differences(program, device, backend_name, **settings):
     """What is unlike eager, as messages by call and kind."""
     torch.compiler.reset()
-    backend, found = Watched(backend_name), {}
+    backend, found = Watched(backend_name, **settings), {}
     compiled = torch.compile(program.function(), backend=backend, fullgraph=True, dynamic=program.dynamic)
     for index, call in enumerate(program.calls):
         try:
@@ -75,10 +76,10 @@ def differences(program, device, backend_name):
 # After each compile Dynamo flushes the processor's caches to time its guards, which is a tenth of a program's cost.
 @mock.patch("torch._dynamo.guards.profile_guard_manager", lambda *args: 0.0, create=True)
 @torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True)
-def judge(seed, device, backend="flyback"):
+def judge(seed, device, backend="flyback", **settings):
     """The verdict is "passed", "failed", or "excused" if aot_eager differs from eager in the same ways."""
     program, before = random_program(seed), flyback.stats()["kernel_launches"]
-    found = differences(program, device, backend)
+    found = differences(program, device, backend, **settings)
     result = {"verdict": "passed", "launches": flyback.stats()["kernel_launches"] - before}
     if not found:
         return result

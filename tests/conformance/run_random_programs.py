@@ -14,12 +14,12 @@ from random_verdicts import judge
 
 
 def judge_job(job):
-    seed, device = job.split()
-    return judge(int(seed), device)
+    seed, device, codegen = job.split()
+    return judge(int(seed), device, options={"codegen": codegen})
 
 
-def how_to_repeat(seed, device):
-    return f"python {os.path.relpath(__file__)} {seed} --device {device} --show"
+def how_to_repeat(seed, device, codegen):
+    return f"python {os.path.relpath(__file__)} {seed} --device {device} --codegen {codegen} --show"
 
 
 def seed_range(text):
@@ -34,9 +34,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("seeds", type=seed_range, help="SEED, or FIRST:END without END")
     campaign.add_options(parser)
+    parser.add_argument("--codegen", default="cuda", choices=["cuda", "triton"], help="the language of GPU kernels")
     parser.add_argument("--show", action="store_true", help="print each program, and why one was excused")
     options = parser.parse_args()
-    records = campaign.run([f"{seed} {options.device}" for seed in options.seeds], judge_job, options)
+    records = campaign.run([f"{seed} {options.device} {options.codegen}" for seed in options.seeds], judge_job, options)
     for seed, record in zip(options.seeds, records.values(), strict=True) if options.show else ():
         print(f"{random_program(seed)}\n{record['verdict']}\n{record.get('detail', '')}")
     for job in campaign.faults(records):

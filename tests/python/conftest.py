@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 import tempfile
@@ -5,8 +6,16 @@ import tempfile
 import pytest
 import torch
 
+from flyback import _options
+
+
+def pytest_addoption(parser):
+    parser.addoption("--codegen", choices=["cuda", "triton"], help="the default of flyback's option, for a GPU's tests")
+
 
 def pytest_configure(config):
+    if codegen := config.getoption("codegen", None):
+        _options.Options = functools.partial(_options.Options, codegen=codegen)
     os.environ.setdefault("FLYBACK_GRAPH_CACHE", "0")  # so that each test sees its graphs traced and compiled
     if hasattr(config, "workerinput"):  # pytest-xdist's workers inherit the folder, and divide the cores.
         torch.set_num_threads(max(2, torch.get_num_threads() // config.workerinput["workercount"]))

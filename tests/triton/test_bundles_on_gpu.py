@@ -5,6 +5,8 @@ import pytest
 import flyback
 
 torch = pytest.importorskip("torch")
+tree_map = torch.utils._pytree.tree_map
+assert_same_values = pytest.importorskip("flyback.testing._contract").assert_same_values
 pytestmark = pytest.mark.skipif(
     not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
 )
@@ -144,6 +146,27 @@ def check_product(dtype, b_is_transposed):
     return check
 
 
+def check_generated(name):
+    def check(bundle):
+        model = pytest.importorskip("generated_cases").BUNDLES[name]
+        arguments = model.arguments(DEVICE)
+        references = model(*tree_map(torch.Tensor.double, arguments))
+        for case, got, eager, precise in zip(
+            model.cases, bundle(*arguments), model(*arguments), references, strict=True
+        ):
+            assert_same_values(got, eager, precise, case, exact=model.cases[case].exact)
+
+    return check
+
+
+def check_generated_draws(bundle):
+    model = pytest.importorskip("generated_cases").BUNDLES["generated_draws"]
+    bundle.seed(5)
+    got = bundle(*model.arguments(DEVICE))
+    torch.manual_seed(5)
+    assert_equal(got, model(*model.arguments(DEVICE)))
+
+
 CHECKS = {
     "specialised": check_specialised,
     **dict.fromkeys(["ampere", "clusters", "cooperative", "early_start"], check_doubling),
@@ -162,6 +185,8 @@ CHECKS = {
     "outer_product": check_outer_product,
     "matmul": check_product(torch.float16, b_is_transposed=False),
     "linear": check_product(torch.bfloat16, b_is_transposed=True),
+    **{name: check_generated(name) for name in ("generated_kernels", "generated_products")},
+    "generated_draws": check_generated_draws,
 }
 
 
@@ -178,6 +203,9 @@ def pytest_generate_tests(metafunc):
 def test_a_bundle_gives_pytorchs_values(name, path, tmp_path):
     if path is None:
         path = tmp_path / f"{name}.flyback"
-        pytest.importorskip("samples").SAMPLES[name].export(path)
+        if model := pytest.importorskip("generated_cases").BUNDLES.get(name):
+            flyback.export(model, model.arguments(DEVICE), path, options={"codegen": "triton"})
+        else:
+            pytest.importorskip("samples").SAMPLES[name].export(path)
     torch.manual_seed(0)
     CHECKS[name](flyback.load(path))

@@ -1,0 +1,75 @@
+"""That the Triton on the path builds what flyback writes. The values are checked under its interpreter and on a GPU."""
+
+import re
+
+import pytest
+
+import flyback
+from flyback import _core, _triton
+
+torch = pytest.importorskip("torch")
+generated_cases = pytest.importorskip("generated_cases")
+
+TRITON = {"codegen": "triton"}
+MAP_BYTES = 128
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLYBACK_CACHE_DIR", str(tmp_path / "cache"))
+
+
+def kernels_of(fn, *args, target="sm_90"):
+    kernels = flyback.explain(fn, *args, target=target, options=TRITON).kernels
+    assert {kernel.language for kernel in kernels} == {"Triton"}
+    return kernels
+
+
+def formals_of(kernel):
+    return re.findall(r"\w+", re.search(rf"def {kernel.name}\((.*?)\):", kernel.source, re.DOTALL)[1])
+
+
+def parameter_bytes(kernel):
+    return _core.cubin_parameter_bytes(kernel.binary, kernel.name)
+
+
+@pytest.mark.parametrize("name", generated_cases.BUNDLES)
+def test_a_bundle_holds_generated_kernels(name, request, tmp_path):
+    kept = request.config.getoption("keep_bundles")
+    folder = kept / _triton.version() if kept else tmp_path
+    folder.mkdir(parents=True, exist_ok=True)
+    model, path = generated_cases.BUNDLES[name], folder / f"{name}.flyback"
+    flyback.export(model, model.arguments(), path, target="sm_90", options=TRITON)
+    # NVRTC's kernels come with their PTX, and Triton's are for sm_90a alone.
+    assert re.findall(rb"\.entry (\w+)", path.read_bytes()) == [b"strided_copy"]
+
+
+def test_a_product_uses_the_descriptors_that_this_triton_has():
+    case = generated_cases.PRODUCTS["linear"]
+    (kernel,) = kernels_of(case.fn, *case.arguments())
+    words, load, maps = {
+        "stable": ("warps, TMA", "a_tiles.load(", 2),
+        "experimental": ("TMA through the experimental API", "tl._experimental_descriptor_load(", 2),
+        None: ("plain loads", "a = tl.load(", 0),
+    }[_triton.descriptor_api()]
+    assert kernel.schedule.endswith(words)
+    assert load in kernel.source
+    assert parameter_bytes(kernel).count(MAP_BYTES) == maps
+    assert kernel.ops == ["aten.addmm.default", "aten.gelu.default"]
+
+
+def test_an_argument_that_equals_one_is_a_constant_in_a_combo_as_it_is_alone():
+    def formals_and_parameters(fn, step):
+        x = torch.ones(900)[:: step or 1][:300]
+        with torch._dynamo.config.patch(assume_static_by_default=False, specialize_int=False):
+            (kernel,) = kernels_of(fn, x, torch.ones(7, 9), step)
+        return len(formals_of(kernel)), len(parameter_bytes(kernel))
+
+    for fn in (lambda x, y, n: x + n, lambda x, y, n: (x + n, y * 2)):
+        formals, parameters = formals_and_parameters(fn, 3)
+        assert formals_and_parameters(fn, 1) == (formals, parameters - 1)
+
+
+def test_a_bad_index_trips_an_assertion():
+    (kernel,) = kernels_of(lambda x, at: x[at], torch.ones(9), torch.zeros(4, dtype=torch.long))
+    assert b"index out of range" in kernel.binary
