@@ -122,7 +122,9 @@ def main() -> None:
     for device, timed in graphs.items():
         blocks.append(f"## Growth of compile time, {_TITLES[device]} target")
         blocks += [tables.markdown(targets.on_scaling(timed)), tables.scaling(timed)]
-    blocks += _generated_triton_section(given.results) + _bundle_sections(given.results) + _triton_section(given.results)
+    blocks += (
+        _generated_triton_section(given.results) + _bundle_sections(given.results) + _triton_section(given.results)
+    )
     given.page.write_text(head + "\n\n".join([_BEGIN, *blocks, _END]) + tail, encoding="utf-8")
 
 

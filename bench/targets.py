@@ -130,7 +130,9 @@ def on_generated_triton(rows: Rows) -> list[Record]:
     shares = values_of(rows, workloads.models_on("cuda"), lambda row: results.compile_share(row, backends.TRITON))
     small_models = speedups(workloads.models(1) + workloads.DECODE)
     return [
-        _mean("In Triton: kernel workloads, geometric mean of speed over Inductor's", speedups(workloads.KERNELS), 0.97),
+        _mean(
+            "In Triton: kernel workloads, geometric mean of speed over Inductor's", speedups(workloads.KERNELS), 0.97
+        ),
         _mean("The same, without the two that wait on launches", speedups(workloads.LARGE), 0.97),
         each("In Triton: models at batch 1, decoding too, speed over Inductor's", small_models, 1.5, at_most=False),
         each("In Triton: compile time of each model, share of Inductor's", shares, 0.5, at_most=True),

@@ -99,6 +99,7 @@ class Report:
 
 def innermost_line(stack_trace: str | None) -> str | None:
     frames = re.findall(r'File "(.*)", line (\d+), in .*(?:\n {4}\s*(.*))?', stack_trace or "")
+    frames = [frame for frame in frames if not Path(frame[0]).is_relative_to(Path(__file__).parent)]
     if not frames:
         return None
     file, line, code = frames[-1]

@@ -34,7 +34,7 @@ std::string kernel_name(const AtenGraph& aten, const std::vector<int>& origins, 
     name += "_" + word;
     seen.push_back(std::move(word));
   }
-  return name;
+  return seen.empty() ? name + "_copy" : name;  // an op that only changes a layout leaves no origin
 }
 
 void report_bad_indices(Specialised& specialised) {
@@ -120,8 +120,11 @@ class Assembler {
       const std::string name = kernel_name(aten_, report.nodes, "combo");
       EmittedCombo combo = parts[0].kernel.device == Device::Cuda ? emit_cuda_combo(launch.functions, name, target_)
                                                                   : emit_cpu_combo(launch.functions, name);
-      report.schedule = concat(launch.parts.size(), " parts ", combo.dealing, ": ", launch.schedules,
-                               why_not_triton(parts[launch.parts[0]].kernel));
+      report.schedule = concat(launch.parts.size(), " parts ", combo.dealing, ": ", launch.schedules);
+      for (const int part : launch.parts) {
+        const std::string reason = why_not_triton(parts[part].kernel);
+        if (report.schedule.find(reason) == std::string::npos) report.schedule += reason;
+      }
       const auto [known, is_new] =
           numbers_.emplace(identity_of(combo.source, combo.code.parameters), static_cast<int>(emitted_.size()));
       if (is_new) {
@@ -148,7 +151,7 @@ class Assembler {
       compiled_.sources.push_back(std::move(emitted.source));
     }
     emitted.launch.kernel = known->second;
-    if (triton_ != nullptr) emitted.schedule += "; in CUDA, since Triton cannot express its warps' shares of the work";
+    if (triton_ != nullptr) emitted.schedule += "; in CUDA, since the attention template has no Triton form";
     compiled_.plan.steps.emplace_back(Allocate{attention.result});
     compiled_.plan.steps.emplace_back(std::move(emitted.launch));
     compiled_.launches.push_back({known->second, std::move(task.origins), std::move(emitted.schedule), {}});

@@ -27,7 +27,7 @@ def places(x, count):
 
 def special_values(x):
     x = torch.where(x > 1, torch.nan, torch.where(x < -1, -torch.inf, torch.where(x.abs() < 0.3, -0.0, x)))
-    return -x, x.maximum(x.flip(0)), x.signbit(), x * 1e-42, x.bool(), x / 3
+    return -x, x.maximum(x.flip(0)), x.signbit(), x * 1e-42, x.bool(), x / x.roll(1)
 
 
 def integers(x):
@@ -55,7 +55,9 @@ def rope(q, cos):
 
 def scatters(x, source):
     at, whole = places(source, 6), (source * 9).round()
-    return x.round().index_put((at[:, 0],), whole, accumulate=True), x.int().scatter_reduce(0, at % 6, whole.int(), "amax")
+    return x.round().index_put((at[:, 0],), whole, accumulate=True), x.int().scatter_reduce(
+        0, at % 6, whole.int(), "amax"
+    )
 
 
 def scans(x):
@@ -83,7 +85,8 @@ CASES = {
     "integers": Case(integers, [(300,)], F32, "fb.div"),
     "guarded_loads": Case(rope, [(3, 5, 64), (5, 64)], F16, "other=0.0"),
     "reflected": Case(lambda x: F.pad(x, (16, 16), "reflect").roll(-9, 1), [(2, 512)], F16, "pointwise", exact=True),
-    "backwards": Case(lambda x: x[1:].flip(0) * 2, [(66_001,)], F16, "pointwise", exact=True),
+    "backwards": Case(lambda x: x[:, 1:-15].flip(1).softmax(1), [(3, 8208)], F16, "fb.minus(step)"),
+    "countdown": Case(lambda x: x[4096 - torch.arange(4096, device=x.device)].cumsum(0), [(4112,)], F32, "fb.minus"),
     "tiles": Case(lambda x, y: x + y.mT, [(3, 70, 50), (3, 50, 70)], BF16, "transposed tiles", exact=True),
     "gather": Case(lambda x, at: x[places(at, 9)] * 2, [(9, 40), (13,)], F32, "check_index", exact=True),
     "scatters": Case(scatters, [(6, 5), (40, 5)], F32, "tl.atomic_add"),
@@ -133,7 +136,12 @@ class Draws(torch.nn.Module):
 
     def forward(self, x):
         wide = torch.rand(7, dtype=F64, device=x.device) + torch.randn((), dtype=F64, device=x.device)
-        return F.dropout(x, 0.25), torch.randn_like(x), wide, *(torch.randint_like(x, n, dtype=torch.long) for n in (9, 2**40))
+        return (
+            F.dropout(x, 0.25),
+            torch.randn_like(x),
+            wide,
+            *(torch.randint_like(x, n, dtype=torch.long) for n in (9, 2**40)),
+        )
 
 
 BUNDLES = {"generated_kernels": AllAtOnce(CASES), "generated_products": AllAtOnce(PRODUCTS), "generated_draws": Draws()}

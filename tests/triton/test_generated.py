@@ -1,8 +1,11 @@
 """That the Triton on the path builds what flyback writes. The values are checked under its interpreter and on a GPU."""
 
 import re
+import subprocess
+from pathlib import Path
 
 import pytest
+import triton
 
 import flyback
 from flyback import _core, _triton
@@ -58,16 +61,29 @@ def test_a_product_uses_the_descriptors_that_this_triton_has():
     assert kernel.ops == ["aten.addmm.default", "aten.gelu.default"]
 
 
-def test_an_argument_that_equals_one_is_a_constant_in_a_combo_as_it_is_alone():
-    def formals_and_parameters(fn, step):
-        x = torch.ones(900)[:: step or 1][:300]
-        with torch._dynamo.config.patch(assume_static_by_default=False, specialize_int=False):
-            (kernel,) = kernels_of(fn, x, torch.ones(7, 9), step)
-        return len(formals_of(kernel)), len(parameter_bytes(kernel))
+@pytest.mark.parametrize("fn", [lambda x, y: x + 1, lambda x, y: (x + 1, y + 1)], ids=["alone", "in a combo"])
+def test_an_argument_that_equals_one_is_a_constant(fn):
+    def left_out(rows):
+        """How many more formals the function has than its cubin has parameters. Triton may add some of its own."""
+        x, y = torch.ones(rows, 30), torch.ones(7, 30)
+        torch._dynamo.mark_dynamic(x, 0)
+        with torch.fx.experimental._config.patch(backed_size_oblivious=True):  # or a size of 1 would be static
+            (kernel,) = kernels_of(fn, x, y)
+        return len(formals_of(kernel)) - len(parameter_bytes(kernel))
 
-    for fn in (lambda x, y, n: x + n, lambda x, y, n: (x + n, y * 2)):
-        formals, parameters = formals_and_parameters(fn, 3)
-        assert formals_and_parameters(fn, 1) == (formals, parameters - 1)
+    assert left_out(1) == left_out(3) + 1
+
+
+def test_elements_that_are_read_backwards_are_not_loaded_as_vectors(tmp_path):
+    def widest_load(fn):
+        (kernel,) = kernels_of(fn, torch.ones(4096, 1040, dtype=torch.float16))
+        (path := tmp_path / "kernel.cubin").write_bytes(kernel.binary)
+        dump = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+        code = subprocess.run([dump, "-sass", path], env={"PATH": dump.parent}, capture_output=True, check=True).stdout
+        return max(map(int, re.findall(rb"LDG\.E\.U?(\d+)", code)))
+
+    assert widest_load(lambda x: x[:, 16:] * 2) == 128
+    assert widest_load(lambda x: x[:, 1:-15].flip(1) * 2) == 16
 
 
 def test_a_bad_index_trips_an_assertion():

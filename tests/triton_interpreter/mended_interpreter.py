@@ -109,12 +109,12 @@ def _scan(self, operands):
 
 
 def _within_bounds(access, pointers_at, mask_at):
-    def checked(self, *arguments):
+    def checked(self, *arguments, **options):
         pointers = arguments[pointers_at].data
         wanted = pointers[np.broadcast_to(arguments[mask_at].data, pointers.shape)]
         inside = sum((wanted >= start) & (wanted < end) for start, end in allowed)
         assert np.all(inside), "a kernel reaches outside its tensors"
-        return access(self, *arguments)
+        return access(self, *arguments, **options)
 
     return checked
 

@@ -4,8 +4,9 @@ import ast
 
 import pytest
 import torch
+import torch.fx.experimental._config as shapes_config
 import torch.nn.functional as F
-from generated_cases import BF16, CASES, PRODUCTS, Draws
+from generated_cases import BF16, CASES, F16, F32, F64, PRODUCTS, Draws
 
 import flyback
 from flyback import _triton
@@ -50,9 +51,43 @@ def test_a_combos_parts_shrink_to_one_element_and_to_none(device):
     def call(a, b, c):
         return torch.randn(a, device=device), torch.randn(b + 1, device=device)[1:], torch.randn(c, 12, device=device)
 
-    calls = [call(*sizes) for sizes in [(50, 34, 18), (3, 701, 9), (2, 40, 3), (900, 2, 2)]]
-    (kernel,) = checked(lambda a, b, c: (a[2:] * 3, b[2:] * 3, c[2:].sum(1)), *calls, dynamic=True)
-    assert kernel.schedule.startswith("3 parts")
+    calls = [call(*sizes) for sizes in [(50, 34, 18), (1, 701, 9), (0, 40, 1), (900, 0, 0)]]
+    with shapes_config.patch(backed_size_oblivious=True):  # or Dynamo would compile anew for sizes 0 and 1
+        kernels = checked(lambda a, b, c: (a * 3, b * 3, c.sum(1)), *calls, dynamic=True)
+    assert [kernel.schedule[:7] for kernel in kernels] == ["3 parts"]
+
+
+def test_parts_whose_sizes_equal_one(device):
+    def fn(a, b, c):
+        return a + 1, b + 1, c.sum(1)
+
+    arguments = [torch.randn(1, 48, device=device)[:, :n] for n in (30, 20, 40)]
+    for x in arguments:
+        torch._dynamo.mark_dynamic(x, 0)
+    with shapes_config.patch(backed_size_oblivious=True):
+        got = torch.compile(fn, backend="flyback", options=TRITON)(*arguments)
+    torch.testing.assert_close(got, fn(*arguments))
+
+
+def test_indices_of_64_bits(device):
+    def fn(x, at):
+        return x + 1, x.sum(1), x.sum(0), x[at], x.t().cumsum(1)
+
+    x = torch.empty_strided((3, 40), (2**30 + 5, 1), dtype=torch.int8, device=device)
+    x.copy_(torch.randint(-99, 99, x.shape))
+    at = torch.tensor([2, -1, 0], device=device)
+    for dynamic in (False, True):
+        got = torch.compile(fn, backend="flyback", options=TRITON, dynamic=dynamic)(x, at)
+        torch.testing.assert_close(got, fn(x, at))
+
+
+def test_numbers_in_cpu_tensors_are_passed_by_value(device):
+    if device == "cpu":
+        pytest.skip("with no GPU, every tensor is taken to be on it")
+    dtypes = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, F16, BF16, F32, F64]
+    numbers = [torch.tensor(-(2**40) - 3 if dtype == torch.int64 else -1.7).to(dtype) for dtype in dtypes]
+    x = torch.randn(9, dtype=F64, device=device)
+    checked(lambda x, *numbers: [x + number for number in numbers], [x, *numbers], exact=True)
 
 
 def test_a_combo_is_split_at_the_limit_on_parameters(device):
@@ -61,12 +96,12 @@ def test_a_combo_is_split_at_the_limit_on_parameters(device):
 
 
 def test_a_tensor_is_read_before_it_is_overwritten(device):
-    def fn(x):
-        old = x.t().contiguous()
-        x.fill_(2)
-        return old
+    def fn(x, y):
+        total = x + y.t()
+        x.mul_(2)
+        return total
 
-    (kernel,) = checked(fn, [torch.randn(70, 50, device=device)], exact=True)
+    (kernel,) = checked(fn, [torch.randn(70, 50, device=device), torch.randn(50, 70, device=device)], exact=True)
     assert "tl.debug_barrier()" in kernel.source
 
 

@@ -126,6 +126,8 @@ class _Writer:
             return f"{formal.name}_descriptor" if formal.block else self._pointer(value)
         if isinstance(value, FaultWord):
             return formal.name
+        if isinstance(value, Scalar) and value.type.in_torch in ("float16", "bfloat16"):  # passed as its bits
+            return f"torch.tensor({value.value}, dtype=torch.{value.type.in_torch}).view(torch.int16).item()"
         return str(value.value if isinstance(value, Scalar) else value)
 
     def _launch(self) -> str:

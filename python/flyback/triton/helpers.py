@@ -16,14 +16,22 @@ from triton.language.extra import libdevice
 
 @triton.jit
 def _bits(x):
-    return x.to(tl.int64 if x.dtype.primitive_bitwidth == 64 else tl.int32, bitcast=True)
+    BITS: tl.constexpr = x.dtype.primitive_bitwidth  # Triton 3.1 has no arithmetic on a plain int
+    return x.to(tl.int64 if BITS == 64 else tl.int32, bitcast=True)
 
 
 @triton.jit
 def neg(x):
     """Triton's ``-x`` is ``0 - x``, which never gives -0."""
+    BITS: tl.constexpr = x.dtype.primitive_bitwidth
     bits = _bits(x)
-    return (bits ^ tl.full([], -(1 << (x.dtype.primitive_bitwidth - 1)), bits.dtype)).to(x.dtype, bitcast=True)
+    return (bits ^ tl.full([], -(1 << (BITS - 1)), bits.dtype)).to(x.dtype, bitcast=True)
+
+
+@triton.jit
+def minus(x):
+    """An integer's ``-x``. Triton 3.1 takes ``c - tl.arange(...)`` to ascend, and so loads the wrong elements."""
+    return ~x + 1
 
 
 @triton.jit
@@ -69,7 +77,7 @@ def _over_zero(x):
 @triton.jit
 def div(x, y):
     """Of integers. It truncates, and wraps."""
-    return tl.where(y == -1, -x, tl.where(y == 0, _over_zero(x), x // tl.where((y == 0) | (y == -1), 1, y)))
+    return tl.where(y == -1, minus(x), tl.where(y == 0, _over_zero(x), x // tl.where((y == 0) | (y == -1), 1, y)))
 
 
 @triton.jit
@@ -85,7 +93,8 @@ def shl(x, count):
 
 @triton.jit
 def shr(x, count):
-    return x >> tl.where((count >= 0) & (count < x.dtype.primitive_bitwidth), count, x.dtype.primitive_bitwidth - 1)
+    BITS: tl.constexpr = x.dtype.primitive_bitwidth
+    return x >> tl.where((count >= 0) & (count < BITS), count, BITS - 1)
 
 
 # Indices.
@@ -216,7 +225,7 @@ def welford_step(mean, spread, x, count, wanted):
 def welford_of_rows(mean, spread, length, centre):
     """The sum of squared distances from ``centre``, over rows whose values were dealt to the lanes in turn."""
     LANES: tl.constexpr = mean.shape[1]
-    count = ((length + (LANES - 1) - tl.arange(0, LANES)[None, :]) // LANES).to(tl.float32)
+    count = ((length + (LANES - 1) + minus(tl.arange(0, LANES)[None, :])) // LANES).to(tl.float32)
     distance = tl.where(count > 0, mean - centre, 0.0)
     return sum_of_rows(spread + count * distance * distance)
 

@@ -59,7 +59,12 @@ Code application(const Kernel& kernel, const Instr& instr, const std::function<C
     const bool is_bare = is_constant(id) && has_typed && takes_bare(instr.op, type, x.size());
     x.push_back(is_bare ? bare_literal(kernel.body[id].value, kernel.body[id].type) : value(id));
   }
-  if (instr.op == Op::Neg && !is_float(type)) return negated(x[0]);
+  if (!is_float(type) && (instr.op == Op::Neg || instr.op == Op::Sub)) {
+    // fb.minus says why coordinates are not subtracted.
+    const bool may_ascend = x.back().dims != 0 && std::ranges::count(kernel.body, InstrKind::Index, &Instr::kind) > 0;
+    if (instr.op == Op::Neg) return may_ascend ? call("fb.minus", x) : negated(x[0]);
+    if (may_ascend) return infix(x[0], "+", call("fb.minus", {x[1]}));
+  }
   if (instr.op == Op::Not) return type == DType::Bool ? infix(x[0], "==", {"0"}) : infix(x[0], "^", {"-1"});
   return x.size() == 2 ? binary(instr.op, type, x[0], x[1]) : call(function_of(instr.op, type), x);
 }

@@ -174,7 +174,11 @@ Code IndexSpeller::operator()(const Expr& index) const {
   const auto add = [&](std::int64_t coefficient, const auto& code_of) {
     const bool subtracts = coefficient < 0 && coefficient != std::numeric_limits<std::int64_t>::min();
     const Code code = code_of(subtracts ? -coefficient : coefficient);
-    sum = !sum.empty() ? infix(sum, subtracts ? "-" : "+", code) : subtracts ? negated(code) : code;
+    if (coefficient == -1 && code.dims != 0) {
+      sum = sum.empty() ? call("fb.minus", {code}) : infix(sum, "+", call("fb.minus", {code}));
+    } else {
+      sum = !sum.empty() ? infix(sum, subtracts ? "-" : "+", code) : subtracts ? negated(code) : code;
+    }
   };
   for (const Term& each : index.terms()) {
     add(each.coefficient, [&](std::int64_t coefficient) { return term(coefficient, each); });
