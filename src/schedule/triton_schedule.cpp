@@ -133,9 +133,11 @@ class Scheduler {
     const int most_held = threads * (is_reread ? kResidentElements : kElements);
     s_.across = block_for_whole_row(leaning_.block < 1 ? most_held / 2 : most_held);
     s_.resident = s_.across > 0;
-    // A dynamic row may grow.
-    if (!s_.resident)
-      s_.across = power_above(extent(s_.across_axis), kWarp, scaled(threads * kElements, leaning_.block));
+    if (!s_.resident) {
+      // Where rows are many, smaller programs overlap each other's loads and totals.
+      const int looping = extent(s_.down_axis) >= enough_programs_ ? std::min(threads, 8 * kWarp) : threads;
+      s_.across = power_above(extent(s_.across_axis), kWarp, scaled(looping * kElements, leaning_.block));
+    }
     const int least = given_warps_ > 0 ? 4 * threads : kWarp * kElementsIfSmall;
     const int most = scaled(given_warps_ > 0 ? threads * kElements : 1024, leaning_.block);
     s_.down = side_down(std::max(least / s_.across, 1), std::max(most / s_.across, 1));
@@ -143,12 +145,12 @@ class Scheduler {
   }
 
   void schedule_columns() {
-    const int block = scaled(2048, leaning_.block);
+    const int block = scaled(1024, leaning_.block);
     const int fewest_across = power_above(extent(s_.across_axis), 2, 16);
     s_.down = side_down(std::max(4 * kWarp / fewest_across, 8), std::min(block / fewest_across, 1024));
     // Few programs would each take many steps, so they are larger.
     const bool is_narrow = given_warps_ == 0 && extent(s_.down_axis) / s_.down < enough_programs_;
-    const int most_across = (is_narrow ? 2 * block : block) / s_.down;
+    const int most_across = (is_narrow ? 4 * block : block) / s_.down;
     s_.across = block_for_whole_row(most_across);
     s_.resident = s_.across > 0;
     if (!s_.resident) s_.across = power_above(extent(s_.across_axis), 2, most_across);
@@ -171,12 +173,14 @@ struct Tiling {
   int stages;
   int sharing;  // the programs that fit on a multiprocessor, so that one's epilogue overlaps another's products
 };
-constexpr std::array<Tiling, kCandidates> kTilings{{{128, 128, 64, 8, 3, 2},
-                                                    {64, 64, 64, 4, 6, 2},
+// The cost model chooses among the first few, which go from large to small.
+constexpr int kModelledTilings = 4;
+constexpr std::array<Tiling, kCandidates> kTilings{{{128, 128, 64, 4, 3, 2},
                                                     {64, 128, 64, 4, 3, 3},
-                                                    {128, 128, 64, 4, 3, 2},
+                                                    {64, 64, 64, 4, 6, 2},
+                                                    {64, 32, 128, 4, 4, 2},
                                                     {128, 256, 64, 8, 4, 1},
-                                                    {64, 32, 128, 4, 4, 2}}};
+                                                    {128, 128, 64, 8, 3, 2}}};
 
 }  // namespace
 
@@ -205,9 +209,12 @@ TritonSchedule schedule_triton_product(const Kernel& kernel, const Target& targe
     s.programs = min(s.blocks_along(0) * s.blocks_along(1), tiling.sharing * target.multiprocessors);
   };
   // Large tiles read less for each product, but must keep the card busy.
-  adopt(kTilings[0]);
-  const bool is_large = s.programs.hint() >= target.multiprocessors && kernel.axes[0].extent.hint() > 64;
-  adopt(kTilings.at(is_large || candidate > 1 ? candidate : 1 - candidate));
+  int chosen = kernel.axes[0].extent.hint() > 64 ? 0 : 1;
+  for (; chosen + 1 < kModelledTilings; ++chosen) {
+    adopt(kTilings.at(chosen));
+    if (s.programs.hint() >= target.multiprocessors) break;
+  }
+  adopt(kTilings.at(candidate == 0 ? chosen : candidate == chosen ? 0 : candidate));
   return s;
 }
 

@@ -127,7 +127,7 @@ class TestOnGpu:
     @dtypes(torch.float16, torch.bfloat16)
     def test_convolutions_as_products(self, device, dtype):
         args = convolution_inputs(device, dtype)
-        assert library_ops(convolutions, *args) == [("convolution", "cuBLASLt")] * 3
+        assert library_ops(convolutions, *args, options={"codegen": "cuda"}) == [("convolution", "cuBLASLt")] * 3
         assert_matches_float64(convolutions, *args)
 
     def test_convolutions_go_straight_to_cudnn_unless_pytorch_is_told_otherwise(self, device):

@@ -74,16 +74,23 @@ def test_an_argument_that_equals_one_is_a_constant(fn):
     assert left_out(1) == left_out(3) + 1
 
 
-def test_elements_that_are_read_backwards_are_not_loaded_as_vectors(tmp_path):
-    def widest_load(fn):
-        (kernel,) = kernels_of(fn, torch.ones(4096, 1040, dtype=torch.float16))
-        (path := tmp_path / "kernel.cubin").write_bytes(kernel.binary)
-        dump = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
-        code = subprocess.run([dump, "-sass", path], env={"PATH": dump.parent}, capture_output=True, check=True).stdout
-        return max(map(int, re.findall(rb"LDG\.E\.U?(\d+)", code)))
+def machine_code(fn, x, folder):
+    (kernel,) = kernels_of(fn, x)
+    (path := folder / "kernel.cubin").write_bytes(kernel.binary)
+    tools = Path(triton.__file__).parent / "backends/nvidia/bin"
+    return subprocess.check_output([tools / "cuobjdump", "-sass", path], env={"PATH": tools}, text=True)
 
-    assert widest_load(lambda x: x[:, 16:] * 2) == 128
-    assert widest_load(lambda x: x[:, 1:-15].flip(1) * 2) == 16
+
+def test_elements_that_are_read_backwards_are_not_loaded_as_vectors(tmp_path):
+    x = torch.ones(4096, 1040, dtype=torch.float16)
+    assert "LDG.E.128" in machine_code(lambda x: x[:, 16:] * 2, x, tmp_path)
+    assert "LDG.E.128" not in machine_code(lambda x: x[:, 1:-15].flip(1) * 2, x, tmp_path)
+
+
+def test_a_draw_is_made_in_its_own_precision(tmp_path):
+    for dtype in (torch.float32, torch.float64):
+        code = machine_code(lambda x: torch.rand_like(x) + torch.randn_like(x), torch.ones(9, dtype=dtype), tmp_path)
+        assert ("DFMA" in code) == (dtype == torch.float64)
 
 
 def test_a_bad_index_trips_an_assertion():

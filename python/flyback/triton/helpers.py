@@ -272,9 +272,10 @@ def last_of_rows(x):
 def open_stream(seed, offset, captured, skipped):
     """The key and the first counter. In a captured graph, ``seed`` and ``offset`` are addresses."""
     key, start = tl.cast(seed, tl.int64), tl.cast(offset, tl.int64)
-    if tl.cast(captured, tl.int64) >= 0:
-        key = tl.load(key.to(tl.pointer_type(tl.int64)))
-        start = tl.load(start.to(tl.pointer_type(tl.int64))) + captured
+    is_captured = tl.cast(captured, tl.int64) >= 0
+    # Under an `if`, a value can share a register with its address, which Triton's load clears before it reads.
+    key = tl.where(is_captured, tl.load(key.to(tl.pointer_type(tl.int64)), is_captured), key)
+    start = tl.where(is_captured, tl.load(start.to(tl.pointer_type(tl.int64)), is_captured) + captured, start)
     return key.to(tl.uint64), (start + skipped).to(tl.uint64) >> 2
 
 
@@ -316,9 +317,9 @@ def _unit_double(low, high):
 
 
 @triton.jit
-def uniform(key, counter, threads, position, run, DTYPE: tl.constexpr):
+def uniform(key, counter, threads, position, run, dtype: tl.constexpr):
     """In (0, 1]."""
-    if tl.float32 == DTYPE:
+    if dtype == tl.float32:
         a, b, c, d, slot = _draw(key, counter, threads, position, run, 4)
         result = _unit_float(_word(a, b, c, d, slot))
     else:
@@ -328,9 +329,9 @@ def uniform(key, counter, threads, position, run, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def normal(key, counter, threads, position, DTYPE: tl.constexpr):
+def normal(key, counter, threads, position, dtype: tl.constexpr):
     """By Box and Muller."""
-    if tl.float32 == DTYPE:
+    if dtype == tl.float32:
         a, b, c, d, slot = _draw(key, counter, threads, position, 1, 4)
         step = tl.full([], 6.2831855 * 2.0**-32, tl.float32)
         radius = tl.sqrt_rn(-2.0 * libdevice.log(_unit_float(tl.where(slot < 2, a, c))))
