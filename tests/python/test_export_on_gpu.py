@@ -36,7 +36,8 @@ class TestOnGpu:
 
     def test_one_bundle_follows_its_inputs(self, device, tmp_path):
         model, x = Function(lambda _, x: x.sin() + 1), torch.randn(5)
-        flyback.export(model, (x,), tmp_path / "m.flyback", target=[target_of("cpu"), target_of(device)])
+        targets = [target_of("cpu"), target_of(device)]
+        flyback.export(model, (x,), tmp_path / "m.flyback", target=targets, options={"codegen": "cuda"})
         bundle = flyback.load(tmp_path / "m.flyback")
         for given in (x, x.to(device), x):
             assert_close(bundle(given), model(given))
