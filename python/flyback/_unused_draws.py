@@ -11,7 +11,9 @@ from flyback import _torch
 
 _NAMES = (
     *("rand", "rand_like", "randn", "randn_like", "randint", "randint_like"),
-    *("uniform", "normal", "normal_functional", "bernoulli", "native_dropout"),
+    *("uniform", "normal", "normal_functional", "bernoulli", "native_dropout", "_fused_dropout"),
+    *("randperm", "multinomial", "exponential", "cauchy", "geometric", "log_normal", "poisson", "binomial", "random"),
+    *("_standard_gamma", "_sample_dirichlet", "rrelu_with_noise_functional"),
 )
 _PACKETS = [getattr(torch.ops.aten, name) for name in _NAMES]
 _DRAWS = frozenset(getattr(packet, name) for packet in _PACKETS for name in packet.overloads())

@@ -274,6 +274,10 @@ class TestUnusedDraws:
         def fn(x):
             F.dropout(x, 0.5)
             torch.rand(7, device=x.device)
+            torch.randperm(7, device=x.device)
+            torch.multinomial(x.detach(), 2)
+            torch.empty(5, device=x.device).exponential_()
+            torch.poisson(x.detach())
             return F.dropout(x * x, 0.25)
 
         def step(fn):

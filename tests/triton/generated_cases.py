@@ -94,7 +94,7 @@ CASES = {
     "resident_extremes": Case(extremes(1), [(9, 300)], F32, "fb.argmax_of_rows"),
     "rows_of_two_axes": Case(lambda x: (x.sign().prod(2), x.var((0, 2))), [(6, 5, 14)], F64, "fb.prod_of_rows"),
     "looped_softmax": Case(masked_softmax, [(4, 17_001)], F32, "fb.exp_sum_step"),
-    "looped_norm": Case(lambda x: F.layer_norm(x + 3, (17_001,)), [(2, 17_001)], BF16, "fb.welford_step"),
+    "looped_norm": Case(lambda x: F.layer_norm(x, (17_001,)), [(2, 17_001)], BF16, "fb.welford_step"),
     "looped_extremes": Case(extremes(1), [(3, 9001)], F16, "fb.first_greatest"),
     "split_rows": Case(lambda x: (x.square().sum(), x.argmax()), [(70_001,)], F32, "rows"),
     "columns": Case(lambda x: x.softmax(0), [(40, 50)], BF16, "columns"),

@@ -74,6 +74,14 @@ def test_an_argument_that_equals_one_is_a_constant(fn):
     assert left_out(1) == left_out(3) + 1
 
 
+def test_a_product_takes_sizes_of_64_bits():
+    x, w = torch.ones(10, 64).half(), torch.ones(64, 64).half()
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        kernels = kernels_of(lambda x, w, kept: (x[kept] @ w).relu(), x, w, torch.ones(10, dtype=torch.bool))
+    assert "tl.int64" in kernels[-1].source
+    assert "matmul" in kernels[-1].schedule
+
+
 def machine_code(fn, x, folder):
     (kernel,) = kernels_of(fn, x)
     (path := folder / "kernel.cubin").write_bytes(kernel.binary)

@@ -135,11 +135,12 @@ class _Run:
         kernel, grid = self._plan.kernels[launch.kernel], tuple(self._sizes(launch.grid))
         if kernel.triton is None:
             raise NotInterpretable(f"{kernel.name} is not in Triton")
+        if 0 in grid:
+            return
         mended_interpreter.allowed.clear()
         maps = iter(launch.maps)
         arguments = [self._argument(each, launch.arguments[each.argument], maps) for each in kernel.triton.formals]
-        if 0 not in grid:
-            kernel_in(kernel.source, kernel.name)[grid](*arguments)
+        kernel_in(kernel.source, kernel.name)[grid](*arguments)
 
     def _argument(self, formal, argument, maps):
         parameter, value = formal.parameter, self._size(argument.value)

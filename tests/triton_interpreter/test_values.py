@@ -33,7 +33,8 @@ def explained(fn, *arguments, target="sm_90"):
 def test_each_form_gives_eagers_values(name, device):
     case = (CASES | PRODUCTS)[name]
     kernels = checked(case.fn, case.arguments(device), exact=case.exact)
-    assert any(case.words in kernel.source for kernel in kernels), [kernel.source for kernel in kernels]
+    texts = [kernel.source.partition("import triton")[2] for kernel in kernels]  # the heading quotes the case itself
+    assert any(case.words in text for text in texts), texts
 
 
 def test_sizes_that_change(device):
@@ -79,6 +80,15 @@ def test_indices_of_64_bits(device):
     for dynamic in (False, True):
         got = torch.compile(fn, backend="flyback", options=TRITON, dynamic=dynamic)(x, at)
         torch.testing.assert_close(got, fn(x, at))
+
+
+def test_a_product_whose_rows_depend_on_data(device):
+    x, w = (torch.randn(shape, device=device, dtype=F16) for shape in ((70, 64), (64, 72)))
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        comparison = Comparison(lambda x, w, kept: (x[kept] @ w).relu(), options={"codegen": "triton"})
+        for kept in (x[:, 0] > 0, x[:, 0] > 9):
+            comparison.run(x, w, kept)
+    assert any("matmul" in kernel.schedule for kernel in comparison.report.kernels)
 
 
 def test_numbers_in_cpu_tensors_are_passed_by_value(device):

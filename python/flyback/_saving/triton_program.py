@@ -60,6 +60,8 @@ class _Writer:
         updated = [each for each in written if not self._tensors[each].is_fresh]
 
         lines = ["def main():", '    device = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"']
+        if "tl.dot(" in self._sample.code and any(each.type.in_torch == "bfloat16" for each in self._tensors.values()):
+            lines += ['    if device == "cpu":', '        raise SystemExit("the interpreter cannot multiply bfloat16")']
         lines.append("    torch.manual_seed(0)")
         lines += [f"    {each} = {_creation(tensor)}" for each, tensor in self._tensors.items()]
         lines += [f"    {each} = torch.zeros(1, dtype=torch.int32, device=device)" for each in faults]

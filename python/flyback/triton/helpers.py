@@ -225,7 +225,7 @@ def welford_step(mean, spread, x, count, wanted):
 def welford_of_rows(mean, spread, length, centre):
     """The sum of squared distances from ``centre``, over rows whose values were dealt to the lanes in turn."""
     LANES: tl.constexpr = mean.shape[1]
-    count = ((length + (LANES - 1) + minus(tl.arange(0, LANES)[None, :])) // LANES).to(tl.float32)
+    count = ((minus(tl.arange(0, LANES)[None, :]) + length + (LANES - 1)) // LANES).to(tl.float32)
     distance = tl.where(count > 0, mean - centre, 0.0)
     return sum_of_rows(spread + count * distance * distance)
 

@@ -148,7 +148,11 @@ class ProductWriter {
   // TMA fills what lies beyond an edge with zeros.
   [[nodiscard]] Code load_by_tma(int side, const Matrix& x) const {
     const char* name = side == 0 ? "a_tiles" : "b_tiles";
-    const std::string at = concat('[', kStarts.at(x.outer), ", ", kStarts.at(x.inner), ']');
+    const auto start = [&](int axis) {
+      const Code wide{kStarts.at(axis)};
+      return has_small_indices(specialised_.parameters) ? wide : cast(wide, DType::Int32);
+    };
+    const std::string at = concat('[', start(x.outer), ", ", start(x.inner), ']');
     const Code tile{descriptors_ == Descriptors::Stable
                         ? concat(name, ".load(", at, ')')
                         : concat("tl._experimental_descriptor_load(", name, ", ", at, ", [", kSides.at(x.outer), ", ",
