@@ -9,7 +9,8 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
 RUN := $(VENV)/bin/python
-# Few of PyTorch's and Transformers' modules are ever imported, so none is byte-compiled ahead.
+# Few of PyTorch's and Transformers' modules are ever imported, so each is byte-compiled on first use, and kept.
+unexport PYTHONDONTWRITEBYTECODE
 PIP := $(RUN) -m pip install --quiet --no-compile
 CMAKE := $(VENV)/bin/cmake -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE="$(abspath $(RUN))"
 CPP_FILES = $(shell find src include tests/cpp tests/fuzz bench examples -regex '.*\.\(cpp\|h\|hpp\|cuh\)')
