@@ -77,7 +77,7 @@ class Report:
 
     def __str__(self) -> str:
         distinct = len({kernel._identity for kernel in self.kernels})
-        shows_languages = any(kernel.language == "Triton" for kernel in self.kernels)
+        shows_languages = any(kernel.language == "Triton" and kernel._sample for kernel in self.kernels)
         lines = [f"Graphs: {self.graphs}", f"Kernel launches: {len(self.kernels)} ({distinct} distinct)"]
         for kernel in self.kernels:
             language = f" ({kernel.language})" if shows_languages else ""

@@ -18,7 +18,7 @@ def judge_job(job):
     return judge(int(seed), device, options={"codegen": codegen})
 
 
-def how_to_repeat(seed, device, codegen):
+def how_to_repeat(seed, device, codegen="cuda"):
     return f"python {os.path.relpath(__file__)} {seed} --device {device} --codegen {codegen} --show"
 
 
