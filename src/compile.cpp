@@ -13,9 +13,11 @@
 #include "schedule/elide_copies.h"
 #include "schedule/epilogues.h"
 #include "schedule/fusion.h"
+#include "schedule/hopper_products.h"
 #include "schedule/memory.h"
 #include "schedule/split_reductions.h"
 #include "schedule/stages.h"
+#include "schedule/triton_schedule.h"
 #include "support/log.h"
 #include "toolchain/build.h"
 
@@ -82,8 +84,8 @@ Compiled run_passes(const AtenGraph& aten, const Facts& facts, const CompileOpti
   Compiled compiled;
   PassLog passes(compiled);
 
-  Lowered lowered = options.retarget_to_gpu ? lower(retarget(aten, Device::Cuda), facts, options.target)
-                                            : lower(aten, facts, options.target);
+  const Templates templates = options.triton ? Templates::Never : options.templates;
+  Lowered lowered = lower(aten, facts, options.target, templates);
   report_fallbacks(aten, lowered.fallbacks, options.refuse_fallbacks);
   compiled.fallbacks = std::move(lowered.fallbacks);
   compiled.plan.multiprocessors_symbol = lowered.multiprocessors_symbol;
@@ -99,7 +101,8 @@ Compiled run_passes(const AtenGraph& aten, const Facts& facts, const CompileOpti
   split_reductions(program, options.triton ? without_clusters(options.target) : options.target);
   passes.done("split reductions", program);
   fuse(program);
-  if (options.triton) fuse_epilogues(program);
+  const Specialiser known(program, facts);
+  fuse_products(program, options.triton ? triton_rules(program) : hopper_rules(program, known, options.target, templates));
   compiled.data_bound_nodes = data_bound_nodes(program);
   passes.done("fuse", program);
   form_combos(program, aten.is_backward);
@@ -138,7 +141,7 @@ Facts traced_facts(const AtenGraph& aten) {
 
 Compiled compile_to_source(const AtenGraph& aten, const Facts& facts, const CompileOptions& options) {
   try {
-    return run_passes(aten, facts, options);
+    return options.retarget_to_gpu ? run_passes(retarget(aten, Device::Cuda), facts, options) : run_passes(aten, facts, options);
   } catch (const UnlaunchableKernel& unlaunchable) {
     AtenGraph without = aten;
     std::shared_ptr<const UserKernel>& kernel = without.nodes[unlaunchable.node].user_kernel;

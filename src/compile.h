@@ -21,6 +21,7 @@ struct CompileOptions {
   bool refuse_fallbacks = false;
   std::vector<int> candidates = {};  // by kernel of the plan: which of its schedules to take, if not the first
   std::shared_ptr<const TritonToolchain> triton = {};  // if set, GPU kernels are written in Triton where they can be
+  Templates templates = Templates::WhereQuicker;
 };
 
 // Thrown under refuse_fallbacks, before anything is built. The message lists each op with its reason.
@@ -38,6 +39,7 @@ struct KernelReport {
 struct LibraryCallReport {
   int node = -1;
   std::string library;  // "cuBLASLt", "PyTorch"
+  std::string reason = {};  // why no template takes its place, where one might
 };
 
 // How a generated Triton kernel is called from Python.

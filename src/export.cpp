@@ -93,7 +93,7 @@ Variant build(Draft draft) {
     const bool on_gpu = kernel.device == Device::Cuda;
     requests.push_back({kernel.device, kernel.name, source, on_gpu ? cuda_headers() : cpu_headers()});
     outputs.push_back(&kernel.binary);
-    if (!on_gpu) return;
+    if (!on_gpu || kernel.needs.needs_exact_chip) return;
     requests.push_back({kernel.device, kernel.name, source, cuda_headers(), true});
     outputs.push_back(&kernel.ptx);
   };

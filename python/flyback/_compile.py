@@ -8,7 +8,7 @@ from torch.fx import GraphModule
 
 from flyback import _torch
 from flyback._bernoulli import bernoulli
-from flyback._core import CompiledGraph
+from flyback._core import CompiledGraph, Templates
 from flyback._importer import Call, Imported, import_graph
 from flyback._options import Options
 
@@ -44,6 +44,7 @@ def compile_imported(imported: Imported, options: Options, target: str | None) -
         replay=options.replay,
         autotune=options.mode.startswith("max-autotune"),
         triton=options.triton,
+        templates=Templates[options.templates.upper().replace("-", "_")],
     )
     _torch.mark_boxed(compiled)
     return compiled

@@ -66,6 +66,7 @@ class Slot:
 class AtenGraph:
     allow_tf32: bool
     allow_tf32_convolution: bool
+    float8_saturates: bool
     may_call_cudnn: bool
     is_backward: bool
     deterministic: bool
@@ -90,6 +91,7 @@ class AtenGraph:
     def add_node(
         self, op: str, names: Sequence[str], arguments: list[Any], results: Sequence[ValueRef], mutates: bool, /
     ) -> None: ...
+    def add_function(self, node: int, function: AtenGraph, /) -> None: ...
     def mark_user_kernel(self, node: int, launch: Any, /) -> None: ...
     def mark_view_of_input(self, output: int, input: int, /) -> None: ...
     def add_output(self, output: int | Expr | ValueRef | None) -> None: ...
@@ -204,6 +206,11 @@ class ReplayMode(enum.Enum):
     ON = 1
     TRIAL = 2
 
+class Templates(enum.Enum):
+    WHERE_QUICKER = 0
+    ALWAYS = 1
+    NEVER = 2
+
 class CompiledGraph:
     _boxed_call: bool
     timings: dict[str, float]
@@ -218,6 +225,7 @@ class CompiledGraph:
         autotune: bool = False,
         replay: ReplayMode = ...,
         triton: Any = None,
+        templates: Templates = ...,
     ) -> None: ...
     def __call__(self, inputs: list[Any], /) -> list[Any]: ...
     def call_unboxed(self, *inputs: Any) -> list[Any]: ...
@@ -234,7 +242,7 @@ class CompiledGraph:
         """The kernel, nodes, schedule and refusals to fuse of each launch."""
     def replays(self) -> list[str]:
         """Each stretch that can be a CUDA graph, or why there is none. Empty with no work on a GPU."""
-    def library_calls(self) -> list[tuple[int, str]]:
+    def library_calls(self) -> list[tuple[int, str, str]]:
         """Nodes, each with its library."""
     def fallbacks(self) -> list[tuple[int, str]]:
         """Nodes, each with the reason."""

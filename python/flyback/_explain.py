@@ -98,7 +98,7 @@ def record(report: Report, compiled: _core.CompiledGraph, calls: list[Call]) -> 
     report.replays += [Replay(report.graphs, text) for text in compiled.replays()]
     report.graphs += 1
     report.kernels += _kernels(compiled, calls)
-    report.library_calls += [LibraryCall(calls[node].op, library) for node, library in compiled.library_calls()]
+    report.library_calls += [LibraryCall(calls[node].op, *about) for node, *about in compiled.library_calls()]
     report.fallbacks += [
         Fallback(calls[node].op, reason, innermost_line(calls[node].stack_trace))
         for node, reason in compiled.fallbacks()

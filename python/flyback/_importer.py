@@ -1,6 +1,7 @@
 """Translates an FX graph of ATen ops into an AtenGraph."""
 
 import ctypes
+import functools
 import itertools
 import operator
 import os
@@ -13,6 +14,7 @@ from torch.fx import GraphModule, Node
 
 from flyback import _torch
 from flyback._core import AtenGraph, Expr, InputError, Slot, ValueRef
+from flyback._flex_attention import drop_empty_block_masks, functions_of
 from flyback._schemas import DTYPES, schema_of
 from flyback._sizes import Sizes, UnknownSizeError
 from flyback._user_kernels.launch import Launch
@@ -58,6 +60,7 @@ def graph_settings() -> dict[str, Any]:
         "allow_tf32_convolution": _torch.convolutions_may_use_tf32(),
         "may_call_cudnn": _may_call_cudnn(),
         "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "float8_saturates": _float8_saturates(),
         "default_dtype": DTYPES[torch.get_default_dtype()],
     }
 
@@ -81,6 +84,7 @@ class Importer:
     def run(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Imported:
         for name, value in graph_settings().items():
             setattr(self._graph, name, value)
+        drop_empty_block_masks(gm)
         placeholders = gm.graph.find_nodes(op="placeholder")
         self._graph.is_backward = any(node.name.startswith("tangents_") for node in placeholders)
         self._add_placeholders(placeholders, example_inputs)
@@ -140,6 +144,12 @@ class Importer:
             self._imported[node] = self._add_user_kernel(node)
         elif not _is_scalar_arithmetic(node):
             self._imported[node] = self._add_call(node)
+            for function in functions_of(node):
+                self._add_function(function)
+
+    def _add_function(self, function: GraphModule) -> None:
+        imported = import_graph(function, [None] * len(function.graph.find_nodes(op="placeholder")))
+        self._graph.add_function(len(self._calls) - 1, imported.graph)
 
     def _add_user_kernel(self, node: Node) -> Any:
         results = self._add_call(node)
@@ -216,6 +226,12 @@ class Importer:
     def _add_own_node(self, call: Call, results: list[ValueRef]) -> None:
         self._graph.add_node(call.op, ("",) * len(call.args), call.args, results, False)
         self._calls.append(call)
+
+
+@functools.cache
+def _float8_saturates() -> bool:
+    with _torch.outside_tracing():
+        return bool(torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).float().isfinite())
 
 
 def _may_call_cudnn() -> bool:

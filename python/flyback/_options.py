@@ -13,6 +13,7 @@ _CHOICES = {
     "codegen": ("cuda", "triton"),
     "fallback": ("allow", "error"),
     "mode": ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"),
+    "templates": ("where-quicker", "always", "never"),
 }
 
 
@@ -21,6 +22,7 @@ class Options:
     fallback: str = "allow"
     mode: str = "default"  # PyTorch's names; the two of max-autotune time each kernel's schedules
     codegen: str = "cuda"  # the language of GPU kernels
+    templates: str = "where-quicker"  # when Hopper's products and attention take the place of the libraries
     explains: bool = False  # set by explain alone, whose one run must show whether a capture fails
 
     def __post_init__(self) -> None:

@@ -38,6 +38,7 @@ class Kernel:
 class LibraryCall:
     op: str
     library: str
+    reason: str  # why none of flyback's templates takes its place; empty where none might
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,8 @@ class Report:
             lines += textwrap.wrap(list_ops(kernel.ops), 120, initial_indent="    ", subsequent_indent="    ")
             lines += [f"    not fused: {refusal}" for refusal in kernel.refusals]
         lines.append(f"Library calls: {len(self.library_calls)}")
-        lines += [f"  {counted(call.op, count)}: {call.library}" for call, count in Counter(self.library_calls).items()]
+        for call, count in Counter(self.library_calls).items():
+            lines.append(f"  {counted(call.op, count)}: {call.library}" + (call.reason and f", since {call.reason}"))
         lines.append(f"Fallbacks: {len(self.fallbacks)}")
         for fallback, count in Counter(self.fallbacks).items():
             lines.append(f"  {counted(fallback.op, count)}: {fallback.reason}")

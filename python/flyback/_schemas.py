@@ -21,6 +21,8 @@ DTYPES = {
     torch.bfloat16: DType.BFloat16,
     torch.float32: DType.Float32,
     torch.float64: DType.Float64,
+    torch.float8_e4m3fn: DType.Float8E4M3,
+    torch.float8_e5m2: DType.Float8E5M2,
 }
 
 # A schema gives the default of an enum as its number.

@@ -77,10 +77,11 @@ class CompiledGraph {
   // Takes the contents of `source`. With no `target` the code is for this machine.
   CompiledGraph(AtenGraph& source, int cuda_device, const nb::list& constants, nb::object callee_of,
                 const std::optional<std::string>& target, bool refuse_fallbacks, bool autotune, ReplayMode replay,
-                nb::handle triton)
+                nb::handle triton, Templates templates)
       : replay_(replay) {
     CompileOptions options;
     options.refuse_fallbacks = refuse_fallbacks;
+    options.templates = templates;
     options.target = parse_target(target.value_or("cpu"));
     const bool names_gpu = options.target.compute_capability != 0;
     options.triton = triton_toolchain_of(triton);
@@ -143,7 +144,7 @@ class CompiledGraph {
 
   [[nodiscard]] nb::list library_calls() const {
     nb::list rows;
-    for (const LibraryCallReport& call : first_->library_calls) rows.append(nb::make_tuple(call.node, call.library));
+    for (const LibraryCallReport& call : first_->library_calls) rows.append(nb::make_tuple(call.node, call.library, call.reason));
     return rows;
   }
 
@@ -203,11 +204,15 @@ class CompiledGraph {
 BuildCounts build_counts() { return {kernels_built, cache_hits}; }
 
 void bind_compiled_graph(nb::module_& module) {
+  nb::enum_<Templates>(module, "Templates")
+      .value("WHERE_QUICKER", Templates::WhereQuicker)
+      .value("ALWAYS", Templates::Always)
+      .value("NEVER", Templates::Never);
   nb::class_<CompiledGraph>(module, "CompiledGraph", nb::dynamic_attr(), nb::is_weak_referenceable())
       .def(nb::init<AtenGraph&, int, const nb::list&, nb::object, const std::optional<std::string>&, bool, bool,
-                    ReplayMode, nb::handle>(),
+                    ReplayMode, nb::handle, Templates>(),
            "graph"_a, "cuda_device"_a, "constants"_a, "callee_of"_a, "target"_a.none(), "refuse_fallbacks"_a,
-           "autotune"_a = false, "replay"_a = ReplayMode::On, "triton"_a.none() = nb::none())
+           "autotune"_a = false, "replay"_a = ReplayMode::On, "triton"_a.none() = nb::none(), "templates"_a = Templates::WhereQuicker)
       .def("__call__", &CompiledGraph::call)
       .def("call_unboxed", &CompiledGraph::call_unboxed)
       .def_prop_ro("runnable", &CompiledGraph::runnable)

@@ -199,6 +199,7 @@ void bind_graph_builder(nb::module_& module) {
       .def(nb::init<>())
       .def_ro("symbol_count", &AtenGraph::symbol_count)
       .def_rw("allow_tf32", &AtenGraph::allow_tf32)
+      .def_rw("float8_saturates", &AtenGraph::float8_saturates)
       .def_rw("allow_tf32_convolution", &AtenGraph::allow_tf32_convolution)
       .def_rw("may_call_cudnn", &AtenGraph::may_call_cudnn)
       .def_rw("is_backward", &AtenGraph::is_backward)
@@ -214,6 +215,10 @@ void bind_graph_builder(nb::module_& module) {
       .def("mark_user_kernel",
            [](AtenGraph& graph, std::size_t node, nb::handle launch) {
              graph.nodes.at(node).user_kernel = std::make_shared<const UserKernel>(user_kernel_of(launch));
+           })
+      .def("add_function",
+           [](AtenGraph& graph, std::size_t node, const AtenGraph& function) {
+             graph.nodes.at(node).functions.push_back(std::make_shared<const AtenGraph>(function));
            })
       .def("mark_view_of_input",
            [](AtenGraph& graph, std::size_t output, std::size_t input) { graph.views_of_inputs[output] = input; })

@@ -2,15 +2,20 @@
 
 #include <algorithm>
 #include <cctype>
+#include <functional>
+#include <numeric>
 #include <span>
 #include <unordered_map>
 
 #include "codegen/combo_launches.h"
 #include "codegen/cuda/emit_attention.h"
+#include "codegen/cuda/emit_hopper_attention.h"
+#include "codegen/cuda/emit_matmul.h"
 #include "codegen/emit.h"
 #include "codegen/triton/emit.h"
 #include "codegen/user_launch.h"
 #include "schedule/specialise.h"
+#include "schedule/triton_schedule.h"
 #include "support/log.h"
 
 namespace flyback {
@@ -43,11 +48,6 @@ void report_bad_indices(Specialised& specialised) {
     return;
   specialised.parameters.push_back({Parameter::Kind::Faults, DType::Int32, false, {}});
   specialised.arguments.emplace_back();
-}
-
-std::optional<FusedAttention> fused_attention_in(const Task& task, const AtenGraph& aten) {
-  const auto* call = std::get_if<HostCall>(&task.work);
-  return call != nullptr ? as_fused_attention(*call, aten) : std::nullopt;
 }
 
 std::size_t tasks_in_launch(const Program& program, std::size_t first) {
@@ -140,21 +140,44 @@ class Assembler {
     }
   }
 
-  void add_attention(const FusedAttention& attention, Task& task) {
-    EmittedAttention emitted =
-        emit_attention(attention, program_.buffers, [&](int b) { return specialise_.is_aligned(b); }, target_);
-    const auto [known, is_new] = numbers_.emplace(emitted.source, static_cast<int>(emitted_.size()));
-    if (is_new) {
-      if (logging(LogLevel::Source)) log(LogLevel::Source, emitted.source);
-      emitted_.emplace_back();
-      compiled_.plan.kernels.push_back(std::move(emitted.code));
-      compiled_.sources.push_back(std::move(emitted.source));
+  // False if the call is not one of those that stand for a kernel of attention.
+  bool add_attention(const HostCall& call, Task& task) {
+    EmittedTemplate emitted;
+    if (const std::optional<FlexAttention> flex = as_flex_attention(call, aten_)) {
+      emitted = emit_hopper_attention(*flex, program_, specialise_, target_, aten_.standalone);
+    } else if (const std::optional<FusedAttention> fused = as_fused_attention(call, aten_); !fused) {
+      return false;
+    } else if (fused->is_for_hopper) {
+      emitted = emit_hopper_attention(*fused, program_, target_);
+    } else {
+      emitted = emit_attention(*fused, program_.buffers, [&](int b) { return specialise_.is_aligned(b); }, target_);
     }
-    emitted.launch.kernel = known->second;
     if (triton_ != nullptr) emitted.schedule += "; in CUDA, since the attention template has no Triton form";
-    compiled_.plan.steps.emplace_back(Allocate{attention.result});
-    compiled_.plan.steps.emplace_back(std::move(emitted.launch));
-    compiled_.launches.push_back({known->second, std::move(task.origins), std::move(emitted.schedule), {}});
+    for (const Binding& result : call.results) {
+      if (result.buffer >= 0) compiled_.plan.steps.emplace_back(Allocate{result.buffer});
+    }
+    add_template([&](int) { return emitted; }, {-1, std::move(task.origins), {}, {}});
+    return true;
+  }
+
+  void add_products(std::span<Task> tasks) {
+    if (triton_ != nullptr) return add_triton_launch(specialise(tasks[0]), tasks[0]);
+    ProductParts parts{tasks, {}};
+    for (Task& task : tasks) verify(parts.epilogues.emplace_back(specialise(task)).kernel);
+    std::vector<int> all(tasks.size());
+    std::iota(all.begin(), all.end(), 0);
+    const KernelReport report = report_on(tasks, all);
+    const std::string name = kernel_name(aten_, report.nodes);
+    for (const Interval rows : ranges_of_rows(tasks[0])) {
+      add_template([&](int candidate) { return emit_matmul(parts, rows, name, program_, specialise_, target_, candidate); },
+                   report);
+    }
+  }
+
+  void add_host_call(HostCall call, const Task& task) {
+    const bool is_cudnn = std::holds_alternative<Convolution>(call.routine) && !aten_.standalone;
+    if (call.is_library) compiled_.library_calls.push_back({task.origins[0], is_cudnn ? "cuDNN" : "PyTorch"});
+    compiled_.plan.steps.emplace_back(std::move(call));
   }
 
   void add_user_launch(const HostCall& call, Task& task) {
@@ -195,13 +218,32 @@ class Assembler {
     return kernel < candidates_.size() ? candidates_[kernel] : 0;
   }
 
+  // A kernel is known by its first candidate.
+  void add_template(const std::function<EmittedTemplate(int candidate)>& emit, KernelReport report) {
+    EmittedTemplate emitted = emit(0);
+    const auto [known, is_new] =
+        numbers_.emplace(identity_of(emitted.source, emitted.code.parameters), static_cast<int>(emitted_.size()));
+    if (const int candidate = candidate_for(known->second); candidate != 0) emitted = emit(candidate);
+    if (is_new) {
+      if (logging(LogLevel::Decisions)) log(LogLevel::Decisions, concat(emitted.code.name, ": ", emitted.schedule));
+      if (logging(LogLevel::Source)) log(LogLevel::Source, emitted.source);
+      emitted_.emplace_back();
+      compiled_.plan.kernels.push_back(std::move(emitted.code));
+      compiled_.sources.push_back(std::move(emitted.source));
+    }
+    report.kernel = emitted.launch.kernel = known->second;
+    report.schedule = std::move(emitted.schedule);
+    compiled_.plan.steps.emplace_back(std::move(emitted.launch));
+    compiled_.launches.push_back(std::move(report));
+  }
+
   void add_triton_launch(const Specialised& specialised, Task& task) {
-    const std::string identity = identity_of(concat(int{task.is_product}, specialised.kernel), specialised.parameters);
+    const std::string identity = identity_of(concat(task.products.size(), specialised.kernel), specialised.parameters);
     const auto [known, is_new] = numbers_.emplace(identity, static_cast<int>(emitted_.size()));
     if (is_new) verify(specialised.kernel);
     const std::string name = kernel_name(aten_, task.origins);
     const int candidate = candidate_for(known->second);
-    EmittedTriton emitted = task.is_product
+    EmittedTriton emitted = !task.products.empty()
                                 ? emit_triton_product(specialised, name, target_, triton_->descriptors, candidate)
                                 : emit_triton(specialised, name, target_, candidate);
     add_unlinked(std::move(emitted), {known->second, std::move(task.origins), {}, std::move(task.refusals)});
@@ -241,8 +283,11 @@ class Assembler {
 
   [[nodiscard]] Specialised specialise(Task& task) const {
     Kernel& kernel = *task.kernel();
+    const auto with_products = [&] {
+      return triton_ != nullptr ? as_sum_of_products(task, program_.buffers[task.products[0].out.buffer].dtype) : kernel;
+    };
     Specialised specialised =
-        task.is_product ? specialise_.keeping_axes(std::move(kernel)) : specialise_(std::move(kernel));
+        task.products.empty() ? specialise_(std::move(kernel)) : specialise_.keeping_axes(with_products());
     if (aten_.standalone) report_bad_indices(specialised);
     return specialised;
   }
@@ -290,18 +335,15 @@ std::vector<UnlinkedLaunch> assemble(Program program, const std::vector<MemorySt
     auto* call = std::get_if<HostCall>(&task.work);
     if (auto* product = std::get_if<MatMul>(&task.work)) {
       const bool on_gpu = program.buffers[product->out.buffer].device == Device::Cuda;
-      compiled.library_calls.push_back({task.origins[0], on_gpu ? "cuBLASLt" : "PyTorch"});
+      compiled.library_calls.push_back({task.origins[0], on_gpu ? "cuBLASLt" : "PyTorch", join(task.refusals)});
       plan.steps.emplace_back(std::move(*product));
-    } else if (const std::optional<FusedAttention> attention = fused_attention_in(task, aten)) {
-      assembler.add_attention(*attention, task);
     } else if (call != nullptr && call->op == kUserLaunch) {
       assembler.add_user_launch(*call, task);
     } else if (call != nullptr) {
-      const bool is_cudnn = std::holds_alternative<Convolution>(call->routine) && !aten.standalone;
-      if (call->is_library) compiled.library_calls.push_back({task.origins[0], is_cudnn ? "cuDNN" : "PyTorch"});
-      plan.steps.emplace_back(std::move(*call));
-    } else if (const std::size_t count = tasks_in_launch(program, t); count > 1) {
-      assembler.add_combo(std::span(program.tasks).subspan(t, count));
+      if (!assembler.add_attention(*call, task)) assembler.add_host_call(std::move(*call), task);
+    } else if (const std::size_t count = tasks_in_launch(program, t); count > 1 || !task.products.empty()) {
+      const std::span<Task> tasks = std::span(program.tasks).subspan(t, count);
+      task.products.empty() ? assembler.add_combo(tasks) : assembler.add_products(tasks);
       t += count - 1;
     } else {
       assembler.add_launch(task);

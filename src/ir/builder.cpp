@@ -230,7 +230,7 @@ NodeId GraphBuilder::cast(NodeId x, DType dtype) {
   const Node& operand = (*this)[x];
   if (operand.dtype == dtype) return x;
   // A float that does not fit an integer type converts as the device has it.
-  if (operand.kind == NodeKind::Constant && !(is_float(operand.dtype) && is_integer(dtype))) {
+  if (operand.kind == NodeKind::Constant && !(is_float(operand.dtype) && is_integer(dtype)) && !is_float8(dtype)) {
     return constant(operand.value, dtype, operand.device, operand.sizes);
   }
   Node node = like(NodeKind::Cast, x);

@@ -169,6 +169,7 @@ class KernelInterpreter {
       case InstrKind::CheckDivisor:
         if (holds) check_divisor(operands[0]);
         return operands[0];
+      case InstrKind::Supplied: throw InternalError("flyback bug: only a template can run this kernel");
       case InstrKind::Reduce:
       case InstrKind::Scan: break;
     }

@@ -87,6 +87,15 @@ int KernelBuilder::test(const Expr& index) {
   return add(std::move(instr));
 }
 
+int KernelBuilder::supplied(int number, DType storage) {
+  Instr instr = make(InstrKind::Supplied, compute_type(storage));
+  instr.storage = storage;
+  instr.value = std::int64_t{number};
+  // The index only shows that it varies along every axis.
+  for (int axis = 0; axis < std::ssize(kernel_.axes); ++axis) instr.index += kernel_.axis(axis);
+  return add(std::move(instr));
+}
+
 int KernelBuilder::load(int buffer, DType storage, const Expr& index, std::vector<Expr> guard) {
   Instr instr = make(InstrKind::Load, compute_type(storage));
   instr.buffer = buffer;
@@ -109,8 +118,8 @@ int KernelBuilder::convert(int value, DType type) {
 
 bool KernelBuilder::holds_exactly(int value, DType storage) const {
   const Instr& instr = kernel_.body[value];
-  if (instr.kind == InstrKind::Constant) return same_bits(flyback::convert(instr.value, storage), instr.value);
-  return (instr.kind == InstrKind::Load || instr.kind == InstrKind::Round) && instr.storage == storage;
+  if (instr.kind == InstrKind::Constant) return !is_float8(storage) && same_bits(flyback::convert(instr.value, storage), instr.value);
+  return instr.storage == storage;  // of a Load, a Round or a Supplied
 }
 
 int KernelBuilder::round(int value, DType storage) {

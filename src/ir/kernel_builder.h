@@ -17,6 +17,7 @@ class KernelBuilder {
   int add(Instr instr);
   int constant(Scalar value, DType type);
   int test(const Expr& index);
+  int supplied(int number, DType storage);
   int load(int buffer, DType storage, const Expr& index, std::vector<Expr> guard = {});
   int apply(Op op, std::vector<int> operands);
   int convert(int value, DType type);

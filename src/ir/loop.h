@@ -28,6 +28,7 @@ enum class InstrKind : std::uint8_t {
   Index,         // the i64 value of `index`
   Test,          // whether `index` >= 0
   Random,        // what `draw` gives at the position `index`; only in GPU kernels
+  Supplied,      // the `storage` value number `value` of those that a template gives at each point; see Task
   Load,          // the `storage` element at `index` of `buffer`; 0 where the guard fails
   Apply,         // `op`
   Convert,       // operand 0 as `type`, as in C; a float out of an integer's range gives an unspecified value

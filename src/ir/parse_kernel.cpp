@@ -81,6 +81,12 @@ class KernelParser {
         line.expect("at");
         instr.index = line.expr(scope_);
         return;
+      case InstrKind::Supplied:
+        instr.storage = line.dtype();
+        instr.value = line.scalar(DType::Int64);
+        line.expect("at");
+        instr.index = line.expr(scope_);
+        return;
       case InstrKind::Load:
         instr.storage = line.accept_dtype().value_or(instr.type);
         read_place(line, instr.buffer, instr.index);

@@ -15,6 +15,8 @@ std::string definition(const Instr& instr) {
     case InstrKind::Index: return concat(name, ' ', instr.index);
     case InstrKind::Test: return concat(name, ' ', instr.index, " >= 0");
     case InstrKind::Random: return concat(name, ' ', instr.draw ? to_string(*instr.draw) : "", " at ", instr.index);
+    case InstrKind::Supplied:
+      return concat(name, ' ', instr.storage, ' ', scalar_text(instr.value, DType::Int64), " at ", instr.index);
     case InstrKind::Load:
       return concat(name, instr.storage == instr.type ? "" : concat(' ', instr.storage), " b", instr.buffer, '[',
                     instr.index, ']');

@@ -106,6 +106,8 @@ class KernelVerifier {
       case InstrKind::Random:
         require(kernel_.device == Device::Cuda, "only GPU kernels draw");
         return require_no(draw_fault(instr.draw.get(), instr.type));
+      case InstrKind::Supplied:
+        return require(compute_type(instr.storage) == instr.type, "the storage type does not match the value's");
       case InstrKind::Load: use(instr.buffer, instr.storage, instr.type).is_read = true; return;
       case InstrKind::Apply: return require_no(op_type_fault(instr.op, instr.type, type_of));
       case InstrKind::Convert: return;

@@ -44,6 +44,7 @@ struct NamedArgument {
   Argument argument;
 };
 
+struct AtenGraph;
 struct UserKernel;
 
 struct AtenNode {
@@ -52,6 +53,7 @@ struct AtenNode {
   std::vector<int> results;                            // values, flattened
   bool mutates = false;                                // the schema writes to an argument
   std::shared_ptr<const UserKernel> user_kernel = {};  // if the node calls one
+  std::vector<std::shared_ptr<const AtenGraph>> functions = {};  // flex_attention's score_mod and mask_mod
 };
 
 // A host call's callee is its node's position. Integer arithmetic and getitem have no nodes: they are already folded
@@ -78,6 +80,7 @@ struct AtenGraph {
   bool allow_tf32_convolution = false;
   bool may_call_cudnn = false;  // cuDNN 9 is there, and PyTorch would take the first engine that it suggests
   bool deterministic = false;
+  bool float8_saturates = false;  // otherwise what is too large for e4m3 becomes NaN
   DType default_dtype = DType::Float32;
   std::string random_obstacle;  // if set, why kernels may not draw from its generator
 };

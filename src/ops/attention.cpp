@@ -13,6 +13,7 @@
 #include "ir/kernel_builder.h"
 #include "ops/matmul.h"
 #include "ops/table.h"
+#include "ops/tma_operands.h"
 
 namespace flyback {
 namespace {
@@ -22,6 +23,7 @@ enum Position : std::uint8_t { kQuery, kKey, kValue, kMask, kIsCausal, kScale };
 
 constexpr std::string_view kWholeOp = "flyback.attention.default";
 constexpr std::string_view kFusedOp = "flyback.fused_attention";
+constexpr std::string_view kHopperOp = "flyback.hopper_attention";
 constexpr std::int64_t kRowMultiple = 8;  // half-precision elements in 16 bytes
 constexpr std::int64_t kLongestRow = 128;
 constexpr std::array<int, 4> kHeadsWithinRows{0, 2, 1, 3};
@@ -128,17 +130,6 @@ Value without_repeats(Value x, int dims) {
 }
 
 Value stored(Value x) { return x.with(x.builder().store(x.id(), contiguous_strides(x.sizes()))); }
-
-// Where `x` lies once what it views is in memory. A cache that has just been written is then read where it is.
-std::optional<TensorRef> place_beneath(Value x) {
-  const Viewed viewed(x);
-  if (std::optional<TensorRef> found = x.builder().placement(viewed.whole().id())) return found;
-  const Node& base = viewed.base.node();
-  if (base.in_memory() || base.kind == NodeKind::Strided) return std::nullopt;
-  if (base.kind != NodeKind::Scatter && product(base.sizes).hint() > kSmallViewRatio * product(x.sizes()).hint())
-    return std::nullopt;
-  return x.builder().placement(viewed.over(stored(viewed.base)).id());
-}
 
 TensorRef place_alone(Value x) {
   const Value copy = stored(x);
@@ -321,10 +312,7 @@ Value attend_in_steps(const Site& s, Operands x) {
 }
 
 bool fits_fused_kernel(const Site& s) {
-  const auto fits = [](const Expr& row) {
-    return row.is_constant() && row != 0 && row.constant() % kRowMultiple == 0 && row.constant() <= kLongestRow;
-  };
-  return s.on_gpu() && is_half(s.dtype()) && fits(s.meta(kQuery).layout.sizes.back()) && fits(s.shape().back());
+  return s.on_gpu() && is_half(s.dtype()) && is_fused_row(s.meta(kQuery).layout.sizes.back()) && is_fused_row(s.shape().back());
 }
 
 TensorRef place_aligned_rows(Value x) {
@@ -352,28 +340,61 @@ std::vector<Expr> result_strides(const Site& s, const Shape& sizes) {
   return stays_contiguous ? contiguous_strides(sizes) : dense_strides(sizes, kHeadsWithinRows);
 }
 
-Value attend_in_one_kernel(const Site& s, const Operands& x) {
-  require(!s.has(kScale) || s.is_number(kScale), "its scale is symbolic");
-  GraphBuilder& builder = s.builder();
-  HostCall call{builder.origin(), std::string(kFusedOp), true, {}, {}};
-  std::vector<NodeId> reads;
-  const auto pass = [&](TensorRef tensor) {
-    reads.push_back(tensor.buffer);
-    call.operands.emplace_back(std::move(tensor));
-  };
-  for (const Value tensor : {x.query, x.key, x.value}) pass(place_aligned_rows(tensor));
-  if (x.mask) pass(*x.mask);
+// Typical sizes, where a tile has up to 16 of the rows that share a head of keys.
+struct Work {
+  Work(const Shape& query, const Shape& key, const Expr& width) {
+    const auto size = [](const Expr& x) { return static_cast<double>(std::max<std::int64_t>(x.hint(), 1)); };
+    tiles_of_head = std::ceil(size(query[1]) / size(key[1]) * size(query[2]) / kTileRows);
+    keys = size(key[2]);
+    products = size(query[0]) * size(key[1]) * tiles_of_head * kTileRows * keys * (size(key[3]) + size(width));
+  }
 
-  const Shape sizes{x.query.size(0), x.query.size(1), x.query.size(2), x.value.size(3)};
-  const Buffer out{s.dtype(), s.device(), {sizes, result_strides(s, sizes), 0}};
-  call.results = {{Binding::Kind::Tensor, builder.next_id() + 1, {}}};
-  return {builder, builder.result(builder.call(std::move(call), s.device(), std::move(reads)), out)};
+  // A call into PyTorch costs the host 20 to 40 us and ends a replayed run of launches. The library's quicker arithmetic
+  // makes up for that beyond about 10 us of work, or where one block of ours would walk through many keys.
+  [[nodiscard]] bool is_small() const {
+    constexpr double kMostProducts = 1 << 29;
+    constexpr double kMostKeys = 2048;
+    constexpr double kMostKeysOfOneTile = 16384;  // which a cluster shares out
+    return keys <= (is_decoding() ? kMostKeysOfOneTile : kMostKeys) && products <= kMostProducts;
+  }
+  [[nodiscard]] bool is_decoding() const { return tiles_of_head == 1; }
+
+  static constexpr double kTileRows = 16;
+  double tiles_of_head;
+  double keys;
+  double products;  // multiply-adds
+};
+
+bool takes_hopper(const Site& s, const Operands& x) {
+  const Templates templates = s.tensors().templates();
+  const Work work(x.query.sizes(), x.key.sizes(), x.value.size(3));
+  if (templates == Templates::Never || !proves_le(1, x.key.size(2))) return false;
+  return s.node().results.size() > 1 || (!work.is_decoding() && (templates == Templates::Always || !work.is_small()));
 }
 
-Value attention(const Site& s) {
+// A second result is the log of each row's sum, and any after that only matter with dropout.
+Values attend_in_one_kernel(const Site& s, const Operands& x) {
+  require(!s.has(kScale) || s.is_number(kScale), "its scale is symbolic");
+  const bool on_hopper = takes_hopper(s, x);
+  HostCall call{s.builder().origin(), std::string(on_hopper ? kHopperOp : kFusedOp), true, {}, {}};
+  for (const Value tensor : {x.query, x.key, x.value}) {
+    const TensorRef rows = place_aligned_rows(tensor);
+    call.operands.emplace_back(on_hopper ? place_for_tma(s, tensor, rows, 3) : rows);
+  }
+  if (x.mask) call.operands.emplace_back(*x.mask);
+
+  const Shape sizes{x.query.size(0), x.query.size(1), x.query.size(2), x.value.size(3)};
+  const std::size_t count = s.node().results.size();
+  Values results = call_attention(s, std::move(call), {sizes, result_strides(s, sizes), 0}, {count > 1});
+  results.resize(count);
+  for (std::size_t k = 0; k < count; ++k) results[k] = k < 2 ? reshape(results[k], s.shape(k)) : s.zeros(k);
+  return results;
+}
+
+Values attention(const Site& s) {
   const Operands x = read_operands(s);
-  if (x.key.size(2) == 0) return s.zeros();
-  return reshape(fits_fused_kernel(s) ? attend_in_one_kernel(s, x) : attend_in_steps(s, x), s.shape());
+  if (x.key.size(2) == 0) return {s.zeros()};
+  return fits_fused_kernel(s) ? attend_in_one_kernel(s, x) : Values{reshape(attend_in_steps(s, x), s.shape())};
 }
 
 // PyTorch's kernels check this as they run, and tracing does not.
@@ -399,25 +420,68 @@ bool operands_agree(const Site& s, bool may_group) {
          std::equal(mask.rbegin(), mask.rend(), scores.rbegin(), stretches);
 }
 
-// A call into PyTorch costs the host 20 to 40 us and ends a replayed run of launches. The library's quicker arithmetic
-// makes up for that beyond about 10 us of work, or where one block of ours would walk through many keys.
-bool is_small(const Site& s) {
-  constexpr double kTileRows = 16;
-  constexpr double kMostProducts = 1 << 29;  // multiply-adds
-  constexpr double kMostKeys = 2048;
-  constexpr double kMostKeysOfOneTile = 16384;  // which a cluster shares out
-  const auto size = [&](Position position, int dim) {
-    return static_cast<double>(s.meta(position).layout.sizes[dim].hint());
-  };
-  const double tiles = std::ceil(size(kQuery, 1) / size(kKey, 1) * size(kQuery, 2) / kTileRows);
-  const double keys = size(kKey, 2);
-  return keys <= (tiles == 1 ? kMostKeysOfOneTile : kMostKeys) &&
-         size(kKey, 0) * size(kKey, 1) * tiles * kTileRows * keys * (size(kKey, 3) + size(kValue, 3)) <= kMostProducts;
+bool replaces_library(const Site& s) {
+  const Work work(s.meta(kQuery).layout.sizes, s.meta(kKey).layout.sizes, s.shape().back());
+  const Templates templates = s.tensors().templates();
+  if (s.node().results.size() == 1) return work.is_small() || templates == Templates::Always;
+  // What a library's backward expects of a row that is wholly masked is its own affair.
+  const Shape& sizes = s.shape();
+  return templates == Templates::Always && !s.has(kMask) && product(s.shape(1)) == sizes[0] * sizes[1] * sizes[2];
 }
 
 }  // namespace
 
-std::optional<AtenNode> as_small_attention(Tensors& tensors, const AtenNode& node) {
+bool is_fused_row(const Expr& columns) {
+  return columns.is_constant() && columns != 0 && columns.constant() % kRowMultiple == 0 && columns.constant() <= kLongestRow;
+}
+
+std::optional<TensorRef> place_beneath(Value x) {
+  const Viewed viewed(x);
+  if (std::optional<TensorRef> found = x.builder().placement(viewed.whole().id())) return found;
+  const Node& base = viewed.base.node();
+  if (base.in_memory() || base.kind == NodeKind::Strided) return std::nullopt;
+  if (base.kind != NodeKind::Scatter && product(base.sizes).hint() > kSmallViewRatio * product(x.sizes()).hint())
+    return std::nullopt;
+  return x.builder().placement(viewed.over(stored(viewed.base)).id());
+}
+
+Values call_attention(const Site& site, HostCall call, const Layout& result, const std::vector<bool>& wanted) {
+  GraphBuilder& builder = site.builder();
+  std::vector<NodeId> reads;
+  for (const Operand& operand : call.operands) {
+    if (const auto* tensor = std::get_if<TensorRef>(&operand)) reads.push_back(tensor->buffer);
+  }
+  NodeId next = builder.next_id() + 1;
+  call.results = {{Binding::Kind::Tensor, next++, {}}};
+  for (const bool is_wanted : wanted) call.results.push_back(is_wanted ? Binding{Binding::Kind::Tensor, next++, {}} : Binding{});
+  const NodeId id = builder.call(std::move(call), site.device(), std::move(reads));
+  Values results{{builder, builder.result(id, {site.dtype(), site.device(), result})}};
+  const Shape rows(result.sizes.begin(), result.sizes.end() - 1);
+  const Buffer of_rows{DType::Float32, site.device(), {rows, contiguous_strides(rows), 0}};
+  for (const bool is_wanted : wanted) results.push_back(is_wanted ? Value(builder, builder.result(id, of_rows)) : Value());
+  return results;
+}
+
+FusedAttention operands_of_attention(const HostCall& call) {
+  const auto tensor = [&](Position position) { return std::get<TensorRef>(call.operands[position]); };
+  const auto result = [&](std::size_t k) { return k < call.results.size() ? call.results[k].buffer : -1; };
+  FusedAttention fused{tensor(kQuery), tensor(kKey), tensor(kValue), std::nullopt, result(0)};
+  fused.is_for_hopper = call.op != kFusedOp;
+  fused.log_sums = result(1);
+  fused.maxima = result(2);
+  return fused;
+}
+
+std::optional<double> as_scale(const Argument& argument) {
+  return std::visit(
+      []<class Scale>(const Scale& scale) -> std::optional<double> {
+        if constexpr (std::is_arithmetic_v<Scale>) return static_cast<double>(scale);
+        return std::nullopt;
+      },
+      argument.value);
+}
+
+std::optional<AtenNode> as_own_attention(Tensors& tensors, const AtenNode& node) {
   const bool is_flash = node.op == "aten._scaled_dot_product_flash_attention.default";
   const bool is_efficient = node.op == "aten._scaled_dot_product_efficient_attention.default";
   // The CPU's op is on a GPU when `explain` is given one as its target.
@@ -429,37 +493,33 @@ std::optional<AtenNode> as_small_attention(Tensors& tensors, const AtenNode& nod
   const auto is_needed = [&](int result) {
     return tensors.is_used(result) && tensors[result].kind == AtenValue::Kind::Tensor;
   };
-  if (!traced.equals("dropout_p", 0) || std::any_of(node.results.begin() + 1, node.results.end(), is_needed)) {
-    return std::nullopt;
-  }
+  if (!traced.equals("dropout_p", 0)) return std::nullopt;
 
   AtenNode whole{std::string(kWholeOp), {}, {node.results[0]}};
+  if (std::any_of(node.results.begin() + 1, node.results.end(), is_needed)) {
+    whole.results.push_back(node.results[1]);
+    std::copy_if(node.results.begin() + 2, node.results.end(), std::back_inserter(whole.results), is_needed);
+  }
   for (const char* name :
        {"query", "key", "value", traced.has("attn_bias") ? "attn_bias" : "attn_mask", "is_causal", "scale"}) {
     whole.arguments.push_back({name, traced.argument(name)});
   }
   const Site s(tensors, whole);
-  if (!s.on_gpu() || !operands_agree(s, !is_efficient) || !fits_fused_kernel(s) || !is_small(s)) return std::nullopt;
+  if (!s.on_gpu() || !operands_agree(s, !is_efficient) || !fits_fused_kernel(s) || !replaces_library(s)) return std::nullopt;
   // This op alone lines the last query up with the last key.
   if (is_flash && s.flag(kIsCausal) && s.shape()[2] != s.meta(kKey).layout.sizes[2]) return std::nullopt;
   return whole;
 }
 
 std::optional<FusedAttention> as_fused_attention(const HostCall& call, const AtenGraph& aten) {
-  if (call.op != kFusedOp) return std::nullopt;
-  const auto tensor = [&](Position position) { return std::get<TensorRef>(call.operands[position]); };
+  if (call.op != kFusedOp && call.op != kHopperOp) return std::nullopt;
   const auto option = [&](std::string_view name) {
-    return std::ranges::find(aten.nodes[call.callee].arguments, name, &NamedArgument::name)->argument.value;
+    return std::ranges::find(aten.nodes[call.callee].arguments, name, &NamedArgument::name)->argument;
   };
-  FusedAttention fused{tensor(kQuery), tensor(kKey), tensor(kValue), std::nullopt, call.results[0].buffer};
-  if (call.operands.size() > kMask) fused.mask = tensor(kMask);
-  fused.is_causal = std::get<bool>(option("is_causal"));
-  fused.scale = default_scale(fused.query.layout.sizes[3].constant());
-  std::visit(
-      [&]<class Scale>(const Scale& scale) {
-        if constexpr (std::is_arithmetic_v<Scale>) fused.scale = static_cast<double>(scale);
-      },
-      option("scale"));
+  FusedAttention fused = operands_of_attention(call);
+  if (call.operands.size() > kMask) fused.mask = std::get<TensorRef>(call.operands[kMask]);
+  fused.is_causal = std::get<bool>(option("is_causal").value);
+  fused.scale = as_scale(option("scale")).value_or(default_scale(fused.query.layout.sizes[3].constant()));
   return fused;
 }
 

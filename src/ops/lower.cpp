@@ -27,10 +27,21 @@ constexpr std::array<std::string_view, 3> kNoOps{"aten._assert_tensor_metadata.d
 
 bool is_no_op(const AtenNode& node) { return std::ranges::find(kNoOps, node.op) != kNoOps.end(); }
 
-void require_plain(const AtenValue& value) {
+// Besides views.
+constexpr std::array<std::string_view, 4> kFloat8Ops{"aten._to_copy.default", "prims.convert_element_type.default",
+                                                     "aten._scaled_mm.default", "aten._scaled_grouped_mm.default"};
+
+bool takes_float8(const Site& site) {
+  const Lowering* lowering = lowerings().find(site.node().op);
+  return site.tensors().templates() != Templates::Never &&
+         ((lowering != nullptr && lowering->is_view) || std::ranges::count(kFloat8Ops, site.node().op) > 0);
+}
+
+void require_plain(const Site& site, const AtenValue& value) {
   require(value.kind != Kind::Object, "it takes or gives a value that only PyTorch understands");
   if (value.kind != Kind::Tensor) return;
-  require(value.dtype != DType::Other, "it has a dtype that flyback does not compute in");
+  const bool is_known = is_float8(value.dtype) ? value.device == Device::Cuda && takes_float8(site) : value.dtype != DType::Other;
+  require(is_known, "it has a dtype that flyback does not compute in");
   require(value.device != Device::Other, "it has a tensor on a device that flyback does not compile for");
 }
 
@@ -38,10 +49,10 @@ void require_plain(const AtenValue& value) {
 void require_lowerable(const Site& site, const std::vector<int>& operands) {
   const Tensors& tensors = site.tensors();
   const Device device = site.device();
-  for (int operand : operands) require_plain(tensors[operand]);
+  for (int operand : operands) require_plain(site, tensors[operand]);
   for (int result : site.node().results) {
     const AtenValue& value = tensors[result];
-    require_plain(value);
+    require_plain(site, value);
     require(value.kind != Kind::Integer, "it gives an integer");
     if (value.kind != Kind::Tensor) continue;
     const int root = tensors.root_for(result, operands);
@@ -66,10 +77,10 @@ void require_inside_root(const Site& site, int root) {
 
 class Driver {
  public:
-  Driver(const AtenGraph& aten, const Facts& facts, const Target& target)
+  Driver(const AtenGraph& aten, const Facts& facts, const Target& target, Templates templates)
       : aten_(aten),
         random_(aten, facts, target, builder_),
-        tensors_(aten, builder_, random_),
+        tensors_(aten, builder_, random_, has_templates(target) ? templates : Templates::Never),
         user_kernels_(tensors_) {}
 
   // Given a reason to keep eager's order, every node becomes a host call.
@@ -103,7 +114,7 @@ class Driver {
     try {
       if (node.user_kernel) return user_kernels_.lower(position);
       if (user_kernels_.lower_write_back(node)) return;
-      if (const std::optional<AtenNode> whole = as_small_attention(tensors_, node)) {
+      if (const std::optional<AtenNode> whole = as_own_attention(tensors_, node)) {
         return apply_lowering(*lowerings().find(whole->op), *whole);
       }
       if (const Lowering* lowering = lowerings().find(node.op)) return apply_lowering(*lowering, node);
@@ -197,11 +208,11 @@ class Driver {
 
 }  // namespace
 
-Lowered lower(const AtenGraph& aten, const Facts& facts, const Target& target) {
+Lowered lower(const AtenGraph& aten, const Facts& facts, const Target& target, Templates templates) {
   try {
-    return Driver(aten, facts, target).run(std::nullopt);
+    return Driver(aten, facts, target, templates).run(std::nullopt);
   } catch (const NeedsEagerOrder& needs) {
-    return Driver(aten, facts, target).run(needs.what());
+    return Driver(aten, facts, target, templates).run(needs.what());
   }
 }
 

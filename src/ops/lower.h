@@ -6,6 +6,7 @@
 
 #include "ir/graph.h"
 #include "ops/aten.h"
+#include "ops/templates.h"
 
 namespace flyback {
 
@@ -20,7 +21,8 @@ struct Lowered {
   int multiprocessors_symbol = -1;  // as in a Plan
 };
 
-// An op with no lowering, or whose lowering declines, becomes a host call. Only random ops heed `facts` and `target`.
-Lowered lower(const AtenGraph& aten, const Facts& facts = {}, const Target& target = {});
+// An op with no lowering, or whose lowering declines, becomes a host call. Only random ops and templates heed
+// the last three arguments.
+Lowered lower(const AtenGraph& aten, const Facts& facts = {}, const Target& target = {}, Templates templates = Templates::Never);
 
 }  // namespace flyback

@@ -86,7 +86,7 @@ Value multiply_row(Value a, Value b, std::optional<Value> bias) {
 }
 
 // Whether the result's long rows are all that keeps cuBLASLt from its fast kernels, as with an odd vocabulary. With
-// more rows than this the runtime staggers them, which needs no copy.
+// more rows than this the runtime staggers them, which needs no copy. Hopper's template stores such rows itself.
 bool needs_aligned_pieces(const Site& s, const Layout& a, const Layout& b) {
   constexpr std::int64_t kMostRows = 383;
   constexpr std::int64_t kFewestWeights = 1 << 22;
@@ -95,7 +95,7 @@ bool needs_aligned_pieces(const Site& s, const Layout& a, const Layout& b) {
            is_multiple(matrix.strides[1 - along], kAlignment);
   };
   const Expr& columns = b.sizes.back();
-  return s.on_gpu() && is_half(s.dtype()) && a.sizes.size() == 2 && a.sizes[0].hint() <= kMostRows &&
+  return s.on_gpu() && s.tensors().templates() == Templates::Never && is_half(s.dtype()) && a.sizes.size() == 2 && a.sizes[0].hint() <= kMostRows &&
          columns.is_constant() && columns.constant() % kAlignment != 0 && columns.constant() >= 512 * kAlignment &&
          product(b.sizes).hint() >= kFewestWeights && is_aligned(a, 1) && is_aligned(b, 0);
 }

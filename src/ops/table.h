@@ -23,6 +23,7 @@ struct Lowering {
 class Table {
  public:
   // `names` are separated by spaces. "add.Tensor" is short for "aten.add.Tensor", and "neg" for "aten.neg.default".
+  // One in higher_order has no overload.
   void add(std::string_view names, Value (*lowering)(const Site&)) { insert(names, {lowering, nullptr, false}); }
   void add(std::string_view names, Values (*lowering)(const Site&)) { insert(names, {nullptr, lowering, false}); }
   void add_view(std::string_view names, Value (*lowering)(const Site&)) { insert(names, {lowering, nullptr, true}); }
@@ -44,6 +45,7 @@ void add_attention(Table& table);
 void add_bessel(Table& table);
 void add_convolution(Table& table);
 void add_factories(Table& table);
+void add_flex_attention(Table& table);
 void add_foreach(Table& table);
 void add_grid_sampling(Table& table);
 void add_indexing(Table& table);
@@ -61,6 +63,7 @@ void add_scans(Table& table);
 void add_scatters(Table& table);
 void add_searching(Table& table);
 void add_special(Table& table);
+void add_template_products(Table& table);
 void add_upsampling(Table& table);
 void add_views(Table& table);
 

@@ -1,5 +1,7 @@
 #include "ops/tensors.h"
 
+#include "ops/random.h"
+
 #include <algorithm>
 #include <utility>
 
@@ -41,8 +43,8 @@ bool has_repeated_elements(const Layout& layout) {
   return false;
 }
 
-Tensors::Tensors(const AtenGraph& aten, GraphBuilder& builder, RandomStream& random)
-    : aten_(aten), builder_(builder), random_(random), states_(aten.values.size()), known_symbols_(aten.symbol_count) {
+Tensors::Tensors(const AtenGraph& aten, GraphBuilder& builder, RandomStream& random, Templates templates)
+    : aten_(aten), builder_(builder), random_(random), templates_(templates), states_(aten.values.size()), known_symbols_(aten.symbol_count) {
   for (const AtenNode& node : aten.nodes) {
     for (int value : operands_of(node)) states_.at(value).is_used = true;
   }
@@ -85,6 +87,16 @@ void Tensors::adopt(int value, NodeId memory) {
   state.node = state.home = memory;
   state.root = value;
   homes_.insert(memory);
+}
+
+bool Tensors::starts_aligned(NodeId memory) const {
+  const Node& node = builder_[memory];
+  // The runtime cannot move a result that may share an operand's memory.
+  if (node.kind != NodeKind::Input) return node.kind == NodeKind::Store || node.in_place || node.operands.size() == 1;
+  const auto holds_it = [&](int value) { return states_[value].home == memory; };
+  const auto position = static_cast<std::size_t>(std::ranges::find_if(aten_.inputs, holds_it) - aten_.inputs.begin());
+  const std::vector<bool>& aligned = random_.facts().aligned_inputs;
+  return position < aligned.size() && aligned[position];
 }
 
 Binding Tensors::define_input(int value) {
@@ -132,7 +144,7 @@ NodeId Tensors::read(int value) {
     throw NeedsEagerOrder{"the graph writes to an input and then reads a view of it that PyTorch made"};
   }
   if (meta.kind != AtenValue::Kind::Tensor) return state.node;
-  if (is_empty(meta.layout.sizes) && meta.dtype != DType::Other && meta.device != Device::Other) {
+  if (is_empty(meta.layout.sizes) && meta.dtype != DType::Other && !is_float8(meta.dtype) && meta.device != Device::Other) {
     return builder_.constant(std::int64_t{0}, meta.dtype, meta.device, meta.layout.sizes);
   }
   if (state.version != states_[state.root].version) define(value, read_strided(value, state.root), state.root);
@@ -209,7 +221,7 @@ std::optional<TensorRef> Tensors::as_view_of(int value, int input) const {
   const AtenValue& view = (*this)[value];
   const AtenValue& base = (*this)[input];
   if (view.kind != AtenValue::Kind::Tensor || base.kind != AtenValue::Kind::Tensor || is_borrowed(root_of(value)) ||
-      view.dtype != base.dtype || view.device != base.device || base.dtype == DType::Other ||
+      view.dtype != base.dtype || view.device != base.device || base.dtype == DType::Other || is_float8(base.dtype) ||
       base.device == Device::Other) {
     return std::nullopt;
   }

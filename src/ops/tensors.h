@@ -11,6 +11,7 @@
 
 #include "ir/builder.h"
 #include "ops/aten.h"
+#include "ops/templates.h"
 
 namespace flyback {
 
@@ -38,11 +39,12 @@ class RandomStream;
 
 class Tensors {
  public:
-  Tensors(const AtenGraph& aten, GraphBuilder& builder, RandomStream& random);
+  Tensors(const AtenGraph& aten, GraphBuilder& builder, RandomStream& random, Templates templates);
 
   [[nodiscard]] const AtenGraph& aten() const { return aten_; }
   [[nodiscard]] GraphBuilder& builder() const { return builder_; }
   [[nodiscard]] RandomStream& random() const { return random_; }
+  [[nodiscard]] Templates templates() const { return templates_; }  // Never, if the target has none
   [[nodiscard]] const AtenValue& operator[](int value) const {
     return aten_.values.at(static_cast<std::size_t>(value));
   }
@@ -66,6 +68,9 @@ class Tensors {
   // Whether the root's memory comes from outside, so that its offset in its storage may differ from call to call.
   [[nodiscard]] bool is_borrowed(int root) const { return states_[root].is_input || states_[root].is_alias; }
   [[nodiscard]] bool is_overwritten(int value) const { return states_[root_of(value)].version > 0; }
+
+  // Whether a node in memory may be assumed to start at a multiple of 16 bytes.
+  [[nodiscard]] bool starts_aligned(NodeId memory) const;
 
   // The value's present contents.
   NodeId read(int value);
@@ -111,6 +116,7 @@ class Tensors {
   const AtenGraph& aten_;
   GraphBuilder& builder_;
   RandomStream& random_;
+  Templates templates_;
   std::vector<State> states_;
   std::vector<bool> known_symbols_;
   std::unordered_set<NodeId> homes_;

@@ -23,6 +23,7 @@ enum class DType : std::uint8_t {
   UInt16,
   UInt32,
   UInt64,
+  // A kernel only converts these, and only on Hopper.
   Float8E4M3,
   Float8E5M2,
   Other,  // any type that only host calls handle: complex, quantised
@@ -48,8 +49,8 @@ inline constexpr std::array<DTypeInfo, 16> kDTypes{{
     {"u16", 2, DType::Other},
     {"u32", 4, DType::Other},
     {"u64", 8, DType::Other},
-    {"f8e4m3", 1, DType::Other},
-    {"f8e5m2", 1, DType::Other},
+    {"f8e4m3", 1, DType::Float32},
+    {"f8e5m2", 1, DType::Float32},
     {"other", 0, DType::Other},
 }};
 
@@ -57,6 +58,7 @@ constexpr const DTypeInfo& info(DType dtype) { return kDTypes[static_cast<std::s
 constexpr int bytes_of(DType dtype) { return info(dtype).bytes; }
 constexpr DType compute_type(DType dtype) { return info(dtype).computed_as; }
 constexpr bool is_half(DType dtype) { return dtype == DType::Float16 || dtype == DType::BFloat16; }
+constexpr bool is_float8(DType dtype) { return dtype == DType::Float8E4M3 || dtype == DType::Float8E5M2; }
 constexpr bool is_float(DType dtype) { return dtype >= DType::Float16 && dtype <= DType::Float64; }
 constexpr bool is_integer(DType dtype) { return dtype >= DType::UInt8 && dtype <= DType::Int64; }
 inline std::string to_string(DType dtype) { return std::string(info(dtype).name); }

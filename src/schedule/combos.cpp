@@ -121,7 +121,7 @@ class Combiner {
       groups_[t].tasks = {t};
       const int ready = follow_earlier_tasks(t);
       const Kernel* kernel = task.kernel();
-      const int group = kernel != nullptr && !kernel->has_scan() && !task.is_product ? find_group(t, ready) : t;
+      const int group = kernel != nullptr && !kernel->has_scan() && task.products.empty() ? find_group(t, ready) : t;
       for (const int memory : uses_[t].reads) memories_[memory].readers.push_back(group);
       for (const int memory : uses_[t].writes) memories_[memory].writers.back().group = group;
       if (const auto* call = std::get_if<HostCall>(&task.work)) note_call(*call, t);
@@ -131,7 +131,7 @@ class Combiner {
     for (const Group& group : groups_) {
       for (const int t : group.tasks) {
         ordered.push_back(std::move(program_.tasks[t]));
-        ordered.back().shares_launch = t != group.tasks.front();
+        ordered.back().shares_launch |= t != group.tasks.front();
       }
     }
     program_.tasks = std::move(ordered);

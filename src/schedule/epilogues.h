@@ -1,11 +1,24 @@
+// Hands matrix products on a GPU to a template, with the work around them.
 #pragma once
+
+#include <functional>
+#include <span>
 
 #include "schedule/program.h"
 
 namespace flyback {
 
-// Joins each half-precision matrix product on a GPU with the pointwise kernel that first reads it, where that reads
-// every element once. The joint task takes the kernel's place, and is marked `is_product`.
-void fuse_epilogues(Program& program);
+struct ProductRules {
+  // Why the template cannot take a product; null if it can.
+  std::function<const char*(const MatMul&)> obstacle;
+  // Whether one launch of it beats the library and the kernels that would follow.
+  std::function<bool(std::span<const Task>)> is_quicker;
+  // Whether two products can be in one launch. If it is not set, none can.
+  std::function<bool(const MatMul&, const MatMul&)> are_alike = {};
+};
+
+// Each product that the template takes becomes one of the `products` of a kernel: the pointwise one that first reads
+// it, where that reads every element once, and otherwise one that stores it. The others get the reason as a refusal.
+void fuse_products(Program& program, const ProductRules& rules);
 
 }  // namespace flyback

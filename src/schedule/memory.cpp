@@ -41,7 +41,7 @@ class MemoryPlanner {
   }
 
   std::vector<MemorySteps> run() {
-    for_each_kernel([&](Kernel& kernel, int step) { write_in_place(kernel, step); });
+    for_each_kernel([&](const Task& task, Kernel& kernel, int step) { write_in_place(task, kernel, step); });
     hand_on_dead_buffers();
     std::vector<MemorySteps> steps(program_.tasks.size() + 1);
     for (int buffer = 0; buffer < std::ssize(lives_); ++buffer) {
@@ -61,8 +61,8 @@ class MemoryPlanner {
   std::vector<int> find_owners() {
     std::vector<int> owners(lives_.size());
     std::iota(owners.begin(), owners.end(), 0);
-    for_each_kernel([&](Kernel copy, int step) {
-      write_in_place(copy, step);
+    for_each_kernel([&](const Task& task, Kernel copy, int step) {
+      write_in_place(task, copy, step);
       for (const Write& write : copy.writes) {
         if (const int giver = lives_[write.buffer].inherits; giver >= 0) owners[write.buffer] = owners[giver];
       }
@@ -78,7 +78,7 @@ class MemoryPlanner {
   void for_each_kernel(const Visit& visit) {
     for (int step = 0; step < end_; ++step) {
       for (int t = first_tasks_[step]; t < first_tasks_[step + 1]; ++t) {
-        if (Kernel* kernel = program_.tasks[t].kernel()) visit(*kernel, step);
+        if (Kernel* kernel = program_.tasks[t].kernel()) visit(program_.tasks[t], *kernel, step);
       }
     }
   }
@@ -119,13 +119,13 @@ class MemoryPlanner {
     for (const std::size_t load : loads) kernel.body[load].buffer = buffer;
   }
 
-  void write_in_place(Kernel& kernel, int step) {
+  void write_in_place(const Task& task, Kernel& kernel, int step) {
     for (const Write& write : kernel.writes) {
       if (!can_take(write.buffer, step)) continue;
       for (const Instr& instr : kernel.body) {
         const int source = instr.buffer;
         if (instr.kind != InstrKind::Load || instr.index != write.index || lives_[source].last != step ||
-            lives_[source].last_users > 1 || lives_[source].first == step || !can_give(source) ||
+            lives_[source].last_users > 1 || lives_[source].first == step || !can_give(source) || multiplies(task, source) ||
             !are_alike(source, write.buffer) || std::ranges::count(kernel.writes, source, &Write::buffer) > 0) {
           continue;
         }

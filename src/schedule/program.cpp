@@ -13,15 +13,24 @@ void for_each_buffer(Operand& operand, const BufferVisitor& visit) {
 }
 
 void for_each_buffer(Task& task, const BufferVisitor& visit) {
+  const auto visit_operands = [&](MatMul& product) {
+    visit(product.a.buffer, false);
+    visit(product.b.buffer, false);
+    if (product.bias) visit(product.bias->buffer, false);
+  };
   if (Kernel* kernel = task.kernel()) {
+    for (Product& product : task.products) {
+      visit_operands(product);
+      for (std::optional<TensorRef>* more : {&product.scales_a, &product.scales_b, &product.group_ends}) {
+        if (*more) visit((*more)->buffer, false);
+      }
+    }
     for (Instr& instr : kernel->body) {
       if (instr.kind == InstrKind::Load) visit(instr.buffer, false);
     }
     for (Write& write : kernel->writes) visit(write.buffer, true);
   } else if (auto* product = std::get_if<MatMul>(&task.work)) {
-    visit(product->a.buffer, false);
-    visit(product->b.buffer, false);
-    if (product->bias) visit(product->bias->buffer, false);
+    visit_operands(*product);
     visit(product->out.buffer, true);
   } else {
     auto& call = std::get<HostCall>(task.work);
@@ -49,6 +58,14 @@ BufferUse buffers_used(const Program& program, Task& task) {
   return use;
 }
 
+bool multiplies(const Task& task, int buffer) {
+  return std::ranges::any_of(task.products, [&](const Product& product) {
+    const auto is_it = [&](const std::optional<TensorRef>& tensor) { return tensor && tensor->buffer == buffer; };
+    return is_it(product.a) || is_it(product.b) || is_it(product.bias) || is_it(product.scales_a) ||
+           is_it(product.scales_b) || is_it(product.group_ends);
+  });
+}
+
 bool updates_in_place_safely(const Kernel& kernel) {
   std::optional<Dependence> dependence;
   for (const Write& write : kernel.writes) {
@@ -67,6 +84,7 @@ std::string to_string(const Program& program) {
   std::string text;
   for (const Task& task : program.tasks) {
     if (const Kernel* kernel = task.kernel()) {
+      for (const MatMul& product : task.products) text += concat("supply b", product.a.buffer, " @ b", product.b.buffer, "\n");
       text += to_string(*kernel);
     } else if (const auto* product = std::get_if<MatMul>(&task.work)) {
       text += concat("matmul b", product->out.buffer, " = b", product->a.buffer, " @ b", product->b.buffer, "\n");

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "ir/loop.h"
+#include "ops/template_products.h"
 #include "plan/plan.h"
 
 namespace flyback {
@@ -36,9 +37,9 @@ struct Task {
   std::optional<Copy> copy;
   std::vector<std::string> refusals;
   bool shares_launch = false;  // with the task before it, so the two may run at once
-  // The kernel is a matrix product and its epilogue. Its axes are the rows, the columns and the contracted one, and its
-  // one Reduce sums the products of two Loads.
-  bool is_product = false;
+  // If there are any, the kernel is their epilogue, and a template supplies its elements of them. Its axes are their
+  // batch, rows and columns. They write nothing themselves, and so their `out` gives only sizes and a type.
+  std::vector<Product> products = {};
 
   [[nodiscard]] Kernel* kernel() { return std::get_if<Kernel>(&work); }
   [[nodiscard]] const Kernel* kernel() const { return std::get_if<Kernel>(&work); }
@@ -63,6 +64,9 @@ struct BufferUse {
   std::vector<int> writes;
 };
 BufferUse buffers_used(const Program& program, Task& task);
+
+// Whether the buffer is an operand of one of the task's `products`.
+bool multiplies(const Task& task, int buffer);
 
 // Whether each buffer that a kernel both reads and writes is used as loop.h allows.
 bool updates_in_place_safely(const Kernel& kernel);

@@ -21,7 +21,9 @@ void for_each_access(Kernel& kernel, const Visit& visit) {
   for (Instr& instr : kernel.body) {
     if (instr.kind == InstrKind::Load) visit(instr.buffer, instr.storage, instr.index, false);
   }
-  for (Write& write : kernel.writes) visit(write.buffer, write.storage, write.index, true);
+  for (Write& write : kernel.writes) {
+    if (write.buffer >= 0) visit(write.buffer, write.storage, write.index, true);  // or it is a function's result
+  }
 }
 
 // In order of first use.

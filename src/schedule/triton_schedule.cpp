@@ -5,6 +5,7 @@
 #include <bit>
 #include <utility>
 
+#include "ir/kernel_builder.h"
 #include "schedule/access_pattern.h"
 #include "schedule/axes.h"
 #include "schedule/candidates.h"
@@ -216,6 +217,39 @@ TritonSchedule schedule_triton_product(const Kernel& kernel, const Target& targe
   }
   adopt(kTilings.at(candidate == 0 ? chosen : candidate == chosen ? 0 : candidate));
   return s;
+}
+
+ProductRules triton_rules(const Program& program) {
+  return {[&](const MatMul& product) {
+            const bool fits = is_half(program.buffers[product.out.buffer].dtype) && product.out.layout.sizes.size() == 2;
+            return fits ? nullptr : "Triton's template multiplies only single half-precision matrices";
+          },
+          // It gains only by its epilogue.
+          [](std::span<const Task> tasks) {
+            return tasks[0].kernel()->writes.back().buffer != tasks[0].products[0].out.buffer;
+          }};
+}
+
+Kernel as_sum_of_products(const Task& task, DType dtype) {
+  const MatMul& product = task.products.at(0);
+  const Shape& sizes = product.out.layout.sizes;
+  KernelBuilder builder(Device::Cuda, {{sizes[0], false}, {sizes[1], false}, {product.a.layout.sizes[1], true}});
+  const Expr m = builder.kernel().axis(0);
+  const Expr n = builder.kernel().axis(1);
+  const Expr k = builder.kernel().axis(2);
+  const auto load = [&](const TensorRef& x, const Expr& row, const Expr& column) {
+    return builder.load(x.buffer, dtype, x.layout.offset + row * x.layout.strides[0] + column * x.layout.strides[1]);
+  };
+  const int left = load(product.a, m, k);
+  const int right = load(product.b, k, n);
+  int result = builder.reduce(Reduction::Sum, builder.apply(Op::Mul, {left, right}));
+  if (const std::optional<TensorRef>& bias = product.bias)
+    result = builder.apply(Op::Add, {result, builder.load(bias->buffer, dtype, bias->layout.offset + n)});
+  result = builder.round(result, dtype);
+  builder.append(*task.kernel(), replace_axes({0, m, n}), [&](const Instr& instr) {
+    return instr.kind == InstrKind::Supplied ? std::optional(result) : std::nullopt;
+  });
+  return std::move(builder).finish();
 }
 
 std::map<int, int> spreads_of(const Kernel& kernel) {

@@ -4,7 +4,7 @@
 #include <map>
 #include <string>
 
-#include "ir/loop.h"
+#include "schedule/epilogues.h"
 
 namespace flyback {
 
@@ -15,7 +15,7 @@ struct TritonSchedule {
     Tiles,      // pointwise, with an access that is contiguous down the block
     Rows,       // across is the reduced axis, and memory runs along it
     Columns,    // across is the reduced axis, and memory runs down
-    Product,    // see Task::is_product. Programs take tiles in turn, and go along the reduced axis by `depth`
+    Product,    // see as_sum_of_products. Programs take tiles in turn, and go along the reduced axis by `depth`
   };
   Form form = Form::Pointwise;
   Kernel kernel;  // with its axes flattened to suit the form
@@ -38,6 +38,11 @@ inline constexpr int kComboWarps = 4;
 TritonSchedule schedule_for_triton(const Kernel& kernel, const Target& target, int candidate = 0);
 TritonSchedule schedule_as_triton_part(const Kernel& kernel, const Target& target);
 TritonSchedule schedule_triton_product(const Kernel& kernel, const Target& target, int candidate = 0);
+
+ProductRules triton_rules(const Program& program);
+
+// A task's one product and its epilogue as one kernel, whose axes are the rows, the columns and the contracted one.
+Kernel as_sum_of_products(const Task& task, DType dtype);
 
 // Each sum(square(x - mean(x))), by the mean's Sum, where x leaves the spare bits that Welford's one pass needs.
 std::map<int, int> spreads_of(const Kernel& kernel);

@@ -32,6 +32,8 @@ _TYPES = {
     DType.Float16: Type("f16", "float16", 2, True),
     DType.BFloat16: Type("bf16", "bfloat16", 2, True),
     DType.Float32: Type("f32", "float32", 4, True),
+    DType.Float8E4M3: Type("f8e4m3", "float8_e4m3fn", 1, True),
+    DType.Float8E5M2: Type("f8e5m2", "float8_e5m2", 1, True),
     DType.Float64: Type("f64", "float64", 8, True),
 }
 

@@ -287,6 +287,7 @@ void BodyWriter::emit(int instr) {
       code_.line("a", instr, ".add(", value(step.operands[0], accumulated_type(instr), false), ");");
       return define(instr, cast(concat("a", instr, ".total()"), accumulated_type(instr), type));
     case InstrKind::Random:
+    case InstrKind::Supplied:
     case InstrKind::Reduce: break;
   }
   FLYBACK_ASSERT(false, "v", instr, " is needed before its pass has run");

@@ -1,11 +1,10 @@
 // The frame of a CUDA kernel, or of a part of a combo: its headers, its signature and the shape of its launch.
 #include "codegen/emit.h"
 
-#include <algorithm>
-
 #include "codegen/cuda/body.h"
 #include "codegen/cuda/draws.h"
 #include "codegen/cuda/region.h"
+#include "codegen/cuda/signature.h"
 
 namespace flyback {
 namespace cuda {
@@ -50,36 +49,16 @@ class FrameWriter {
 
  private:
   [[nodiscard]] std::vector<std::string> declarations(std::size_t inverses) const {
-    std::vector<std::string> declared;
-    if (is_part_) declared.emplace_back("fb::u32 block");
-    const char* pointer = is_part_ || s_.starts_early ? "* " : "* __restrict__ ";  // see wait_for_earlier_kernels
-    for (int k = 0; k < std::ssize(parameters_); ++k) {
-      const Parameter& p = parameters_[k];
-      if (p.passed_bytes() == 0) continue;
-      if (p.kind == Parameter::Kind::Pointer) {
-        const char* letter = std::ranges::count(s_.staged, k) > 0 ? "g" : "b";
-        declared.push_back(concat(p.written ? "" : "const ", type_name(p.dtype), pointer, letter, k));
-      } else if (p.kind == Parameter::Kind::Scalar) {
-        declared.push_back(concat(type_name(p.dtype), " b", k));
-      } else if (p.kind == Parameter::Kind::Faults) {
-        declared.emplace_back("fb::i32* faults");
-      } else {
-        declared.push_back(concat(p.passed_bytes() == 4 ? "fb::i32" : "fb::i64", " size", k));
-      }
-    }
+    // wait_for_earlier_kernels says why a kernel that starts early restricts none.
+    std::vector<std::string> declared = declare(parameters_, !is_part_ && !s_.starts_early, s_.staged);
+    if (is_part_) declared.insert(declared.begin(), "fb::u32 block");
     for (std::size_t k = 0; k < inverses; ++k) declared.push_back(concat("fb::u64 inverse", k));
     return declared;
   }
 
   void write_preamble(CodeWriter& code) const {
-    const int bits = has_small_indices(parameters_) ? 32 : 64;
-    code.line("using index = fb::i", bits, ";");
-    code.line("using count = fb::u", bits, ";");
+    name_sizes(code, parameters_);
     if (!is_part_) code.line("const fb::u32 block = blockIdx.x;");
-    for (std::size_t k = 0; k < parameters_.size(); ++k) {
-      if (parameters_[k].kind == Parameter::Kind::Size && parameters_[k].passed_bytes() > 0)
-        code.line("const index s", k, " = size", k, ";");
-    }
     if (s_.starts_early) code.line("fb::wait_for_earlier_kernels();");
     open_streams(code, s_.kernel);
   }

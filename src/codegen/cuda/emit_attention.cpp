@@ -88,7 +88,7 @@ class AttentionWriter {
                   const Target& target)
       : buffers_(buffers), is_aligned_(is_aligned), target_(target) {}
 
-  EmittedAttention write(const FusedAttention& x) && {
+  EmittedTemplate write(const FusedAttention& x) && {
     const bool is_aligned = is_aligned_(x.query.buffer) && is_aligned_(x.key.buffer) && is_aligned_(x.value.buffer);
     const Form form = (is_aligned ? short_form(x, target_) : std::nullopt).value_or(streaming_form(x));
     emitted_.code.name = "fused_attention";
@@ -104,14 +104,14 @@ class AttentionWriter {
     code.line("// ", emitted_.schedule);
     code.line("#include \"flyback/", form.header, ".cuh\"");
     code.line();
-    code.line("using Attention = fb::", form.type, "<", type_of(x.query), ", ",
-              x.mask ? type_of(*x.mask) : "fb::NoMask", ", ", x.query.layout.sizes[3], ", ", x.value.layout.sizes[3],
+    code.line("using Attention = fb::", form.type, "<", call_.type_of(x.query), ", ",
+              x.mask ? call_.type_of(*x.mask) : "fb::NoMask", ", ", x.query.layout.sizes[3], ", ", x.value.layout.sizes[3],
               ", ", x.is_causal ? "true" : "false", form.more_arguments, ">;");
     code.line("static_assert(Attention::kThreads == ", emitted_.code.block_threads,
               " && Attention::kRows == ", form.rows, ");");
     code.line();
     code.line("extern \"C\" __global__ void __launch_bounds__(Attention::kThreads, Attention::kResidentBlocks)");
-    code.open(emitted_.code.name, "(", join(declarations_), ")");
+    code.open(emitted_.code.name, "(", call_.declarations(), ")");
     code.line("Attention attention{};");
     for (const std::string& line : lines) code.line("attention.x.", line, ";");
     if (emitted_.code.needs.starts_early) code.line("fb::wait_for_earlier_kernels();");
@@ -134,57 +134,30 @@ class AttentionWriter {
     set_rows("value", x.value);
     if (x.mask) set("mask", tensor("mask", *x.mask, {}));
     set("result", tensor("result", {x.result, buffers_[x.result].layout}, {.multiple_of_16 = true}, true));
-    set("heads", size(x.query.layout.sizes[1]));
-    set("key_heads", size(x.key.layout.sizes[1]));
-    set("queries", size(x.query.layout.sizes[2]));
-    set("keys", size(x.key.layout.sizes[2]));
+    set("heads", call_.size(x.query.layout.sizes[1]));
+    set("key_heads", call_.size(x.key.layout.sizes[1]));
+    set("queries", call_.size(x.query.layout.sizes[2]));
+    set("keys", call_.size(x.key.layout.sizes[2]));
     set("scale", c_literal(convert(x.scale, DType::Float32), DType::Float32));
     return lines;
   }
 
-  [[nodiscard]] std::string type_of(const TensorRef& ref) const {
-    const DType dtype = buffers_[ref.buffer].dtype;
-    return cuda::type_name(dtype == DType::Bool ? DType::UInt8 : dtype);
-  }
-
-  void add_parameter(const Parameter& parameter, LaunchArgument argument, std::string declaration) {
-    emitted_.code.parameters.push_back(parameter);
-    emitted_.launch.arguments.push_back(std::move(argument));
-    declarations_.push_back(std::move(declaration));
-  }
-
   std::string tensor(const char* name, const TensorRef& ref, Assumptions assumed, bool is_written = false) {
-    add_parameter({Parameter::Kind::Pointer, buffers_[ref.buffer].dtype, is_written, assumed},
-                  {ref.buffer, ref.layout.offset},
-                  concat(is_written ? "" : "const ", type_of(ref),
-                         emitted_.code.needs.starts_early ? "* " : "* __restrict__ ", name));
-    std::string text = concat("{", name);
-    for (const Expr& stride : ref.layout.strides) text += ", " + size(stride);
+    std::string text = "{" + call_.pointer(name, ref, assumed, is_written);
+    for (const Expr& stride : ref.layout.strides) text += ", " + call_.size(stride);
     return concat(text, assumed.multiple_of_16 ? ", true}" : ", false}");
-  }
-
-  std::string size(const Expr& value) {
-    if (value.is_constant()) return to_string(value);
-    const std::vector<LaunchArgument>& arguments = emitted_.launch.arguments;
-    const auto is_it = [&](const LaunchArgument& argument) { return argument.buffer < 0 && argument.value == value; };
-    const auto position = std::ranges::find_if(arguments, is_it) - arguments.begin();
-    const std::string name = concat("size", position);
-    if (position == std::ssize(arguments)) {
-      add_parameter({Parameter::Kind::Size, DType::Int64, false, {}}, {-1, value}, "fb::i64 " + name);
-    }
-    return name;
   }
 
   const std::vector<ProgramBuffer>& buffers_;
   const std::function<bool(int)>& is_aligned_;
   const Target& target_;
-  EmittedAttention emitted_;
-  std::vector<std::string> declarations_;
+  EmittedTemplate emitted_;
+  cuda::TemplateCall call_{emitted_, buffers_};
 };
 
 }  // namespace
 
-EmittedAttention emit_attention(const FusedAttention& attention, const std::vector<ProgramBuffer>& buffers,
+EmittedTemplate emit_attention(const FusedAttention& attention, const std::vector<ProgramBuffer>& buffers,
                                 const std::function<bool(int)>& is_aligned, const Target& target) {
   return AttentionWriter(buffers, is_aligned, target).write(attention);
 }

@@ -67,6 +67,14 @@ RegionWriter::RegionWriter(CodeWriter& code, const CudaSchedule& schedule, const
 
 void RegionWriter::define(int instr, bool has_lanes) { values_[instr] = {concat("v", instr), false, has_lanes}; }
 
+void RegionWriter::supply(const std::function<std::string(int)>& name_of, bool as_arrays) {
+  for (int id = 0; id < std::ssize(values_); ++id) {
+    const Instr& instr = kernel_.body[id];
+    if (instr.kind == InstrKind::Supplied)
+      values_[id] = {name_of(static_cast<int>(std::get<std::int64_t>(instr.value))), as_arrays, as_arrays};
+  }
+}
+
 void RegionWriter::forget(const std::function<bool(int)>& is_gone) {
   for (int id = 0; id < std::ssize(values_); ++id) {
     if (is_gone(id)) values_[id] = {};

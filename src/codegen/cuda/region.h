@@ -40,6 +40,8 @@ class RegionWriter {
 
   // Records a value that the caller has declared, as vK or as vK[V].
   void define(int instr, bool has_lanes);
+  // Names the values that a template supplies, by their numbers. As arrays, they are by vector and lane.
+  void supply(const std::function<std::string(int)>& name_of, bool as_arrays);
   // At the end of a loop, whose values go out of scope.
   void forget(const std::function<bool(int)>& is_gone);
 

@@ -22,7 +22,7 @@ const char* triton_obstacle(const Kernel& kernel);
 
 EmittedTriton emit_triton(const Specialised& kernel, const std::string& name, const Target& target, int candidate = 0);
 
-// For a task that `is_product`.
+// For what as_sum_of_products gives.
 EmittedTriton emit_triton_product(const Specialised& kernel, const std::string& name, const Target& target,
                                   TritonToolchain::Descriptors descriptors, int candidate = 0);
 

@@ -141,4 +141,13 @@ FB_INLINE i64 check_index(i64 index, i64 extent, bool wanted, volatile i32* faul
   return wanted && is_inside ? index : 0;
 }
 
+// The same with no branch, for a kernel that reports later.
+template <bool kWraps>
+FB_INLINE i64 check_index(i64 index, i64 extent, bool wanted, bool& faults) {
+  if (kWraps && index < 0) index += extent;
+  const bool is_inside = u64(index) < u64(extent);
+  faults |= wanted && !is_inside;
+  return wanted && is_inside ? index : 0;
+}
+
 }  // namespace fb

@@ -30,6 +30,8 @@ struct Pack {
       return __uint_as_float(lane % 2 == 0 ? low << 16 : low & 0xffff0000U);
     } else if constexpr (kSame<T, f16>) {
       return widen(f16{static_cast<unsigned short>(bits)});
+    } else if constexpr (kSame<T, f8e4m3> || kSame<T, f8e5m2>) {
+      return widen(T{static_cast<u8>(bits)});
     } else if constexpr (kSame<T, bool>) {
       return (bits & 0xff) != 0;
     } else {

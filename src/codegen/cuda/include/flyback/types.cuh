@@ -23,6 +23,12 @@ struct f16 {
 struct bf16 {
   unsigned short bits;
 };
+struct f8e4m3 {
+  unsigned char bits;
+};
+struct f8e5m2 {
+  unsigned char bits;
+};
 
 template <class A, class B>
 constexpr bool kSame = false;
@@ -56,6 +62,12 @@ FB_INLINE auto widen(T x) {
     float wide;
     asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
     return wide;
+  } else if constexpr (kSame<T, f8e5m2>) {
+    return widen(f16{static_cast<unsigned short>(x.bits << 8)});
+  } else if constexpr (kSame<T, f8e4m3>) {
+    u32 pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<unsigned short>(x.bits)));
+    return widen(f16{static_cast<unsigned short>(pair)});
   } else if constexpr (sizeof(T) < 4 && !kSame<T, bool>) {
     return i32{x};
   } else {
@@ -82,6 +94,14 @@ template <class T>
 FB_INLINE T narrow(Wide<T> x) {
   if constexpr (kSame<T, bf16> || kSame<T, f16>) {
     return {static_cast<unsigned short>(narrow_pair<T>(x, 0))};
+  } else if constexpr (kSame<T, f8e4m3>) {
+    unsigned short pair;  // it saturates
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
+    return {static_cast<u8>(pair)};
+  } else if constexpr (kSame<T, f8e5m2>) {
+    unsigned short pair;  // the infinity comes straight after the greatest number
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
+    return {static_cast<u8>(pair + (fabsf(x) >= 61440.0F ? 1 : 0))};
   } else {
     return static_cast<T>(x);
   }

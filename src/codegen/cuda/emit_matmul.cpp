@@ -1,0 +1,270 @@
+#include "codegen/cuda/emit_matmul.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <numeric>
+#include <utility>
+
+#include "codegen/cuda/draws.h"
+#include "codegen/cuda/region.h"
+#include "codegen/cuda/signature.h"
+#include "schedule/hopper_products.h"
+
+namespace flyback {
+namespace cuda {
+namespace {
+
+constexpr int kColumnAxis = 2;
+constexpr int kStepBytes = 128;
+
+// Where the ranges of a dynamic number of rows end, and a number that is typical of each.
+struct RowRange {
+  std::int64_t last;
+  std::int64_t typical;
+};
+constexpr std::array<RowRange, 3> kRowRanges{{{64, 16}, {768, 256}, {std::numeric_limits<std::int64_t>::max(), 4096}}};
+
+// Single elements, side by side in a warp, serve rows that vectors cannot.
+CudaSchedule schedule_of(const Specialised& epilogue) {
+  const Kernel& kernel = epilogue.kernel;
+  const Lanes vectors(kernel, kColumnAxis, kMostLanes);
+  const bool takes_vectors = is_multiple(kernel.axes[kColumnAxis].extent, kMostLanes) &&
+                             std::ranges::all_of(kernel.writes, [&](const Write& write) {
+                               return vector_piece(vectors, epilogue.parameters[write.buffer], write.index) > 0;
+                             });
+  const bool is_light = kernel.body.size() <= 6;
+  CudaSchedule s;
+  s.kernel = kernel;
+  s.vector_axis = kColumnAxis;
+  s.lanes = takes_vectors ? kMostLanes : 1;
+  s.unroll = (takes_vectors ? 2 : 4) * (is_light ? 2 : 1);
+  return s;
+}
+
+void write_epilogue(CodeWriter& code, const std::string& name, const Specialised& epilogue) {
+  const CudaSchedule s = schedule_of(epilogue);
+  std::vector<std::string> formals = declare(epilogue.parameters, false);
+  formals.insert(formals.begin(), "const Product::Staged& tile");
+  code.line();
+  code.open("FB_INLINE void ", name, "(", join(formals), ")");
+  name_sizes(code, epilogue.parameters);
+  open_streams(code, s.kernel);
+  code.line("constexpr int U = ", s.unroll, ", V = ", s.lanes, ";");
+  code.line("#pragma unroll 1");
+  code.open("for (int first = tile.worker; first < tile.vectors<V>(); first += U * tile.workers)");
+  code.line("const auto [i0, i1, i2, live, products] = tile.points<index, U, V>(first);");
+  Divisors divisors(false);
+  RegionWriter writer(code, s, epilogue.parameters, divisors);
+  writer.supply([](int number) { return concat("products[", number, "]"); }, true);
+  Work work;
+  work.writes.resize(s.kernel.writes.size());
+  std::iota(work.writes.begin(), work.writes.end(), 0);
+  writer.write({true, s.lanes > 1, "live[u]", false, {}}, work);
+  code.close();
+  code.close();
+}
+
+class MatmulWriter {
+ public:
+  MatmulWriter(const ProductParts& parts, Interval rows, const Program& program, const Specialiser& known)
+      : parts_(parts),
+        range_(rows),
+        program_(program),
+        known_(known),
+        first_(parts.tasks[0].products[0]),
+        axes_(parts.tasks[0].kernel()->axes),
+        work_(work_of(parts.tasks, program, known)),
+        call_(emitted_, program.buffers) {
+    work_.most_rows = rows.high;
+    if (!work_.is_grouped && (work_.rows < rows.low || work_.rows > rows.high)) {
+      const auto& range = *std::ranges::lower_bound(kRowRanges, rows.high, {}, &RowRange::last);
+      work_.rows = std::clamp(range.typical, rows.low, rows.high);
+    }
+  }
+
+  EmittedTemplate write(const std::string& name, const Target& target, int candidate) && {
+    const std::vector<ProductSchedule> schedules = schedules_for_product(work_, target);
+    s_ = schedules.at(candidate < std::ssize(schedules) ? candidate : 0);
+    emitted_.code = {name, Device::Cuda, {}, s_.threads(), {}};
+    emitted_.code.needs = {s_.shared_bytes(), {s_.sharers * s_.split, 1, 1}, false, true, true};
+    emitted_.launch.work = blocks(target);
+    emitted_.schedule = describe();
+
+    CodeWriter functions;
+    CodeWriter body;
+    body.open();
+    write_left(body);
+    write_parts(body);
+    body.open("Product::run(left, parts, [&](const Product::Staged& tile)");
+    for (std::size_t part = 0; part < parts_.tasks.size(); ++part) {
+      body.line(parts_.tasks.size() > 1 ? concat("if (tile.part == ", part, ") ") : "", finish(part, functions), ";");
+    }
+    body.close(");");
+    body.close();
+
+    CodeWriter head;
+    head.line("// ", emitted_.schedule);
+    head.line("#include \"flyback/matmul.cuh\"");
+    if (std::ranges::any_of(parts_.epilogues, has_draws, &Specialised::kernel)) head.line("#include \"flyback/random.cuh\"");
+    head.line();
+    write_tiling(head);
+    emitted_.source = concat(head.text(), functions.text(), "\nextern \"C\" __global__ void __launch_bounds__(",
+                             s_.threads(), ", ", s_.resident, ") ", name, "(", call_.declarations(), ") ", body.text());
+    return std::move(emitted_);
+  }
+
+ private:
+  [[nodiscard]] int width() const { return work_.is_paired ? s_.columns / 2 : s_.columns; }
+  [[nodiscard]] DType dtype_of(const TensorRef& tensor) const { return program_.buffers[tensor.buffer].dtype; }
+  [[nodiscard]] TmaMatrix matrix(const TensorRef& tensor) const { return as_tma_matrix(tensor.layout, dtype_of(tensor)); }
+
+  [[nodiscard]] Expr batches() const { return work_.is_grouped ? first_.b.layout.sizes[0] : axes_[0].extent; }
+
+  [[nodiscard]] std::string describe() const {
+    const Interval all = axes_[1].extent.range();
+    return concat(s_, work_.is_paired ? ", a gated pair" : "", first_.scales_a ? ", float8" : "", work_.is_grouped ? ", grouped" : "",
+                  parts_.tasks.size() > 1 ? concat(", ", parts_.tasks.size(), " products") : "",
+                  range_.low > all.low ? concat(", from ", range_.low, " rows") : "",
+                  range_.high < all.high ? concat(", up to ", range_.high, " rows") : "");
+  }
+
+  [[nodiscard]] Expr blocks(const Target& target) const {
+    const Expr& rows = axes_[1].extent;
+    Expr across;
+    for (const Task& task : parts_.tasks) across += ceil_div(task.kernel()->axes[kColumnAxis].extent, width());
+    const Expr down = ceil_div(rows, s_.rows * s_.sharers);
+    Expr turns = (work_.is_grouped ? min(down + batches(), rows) : batches() * down) * across;
+    if (s_.split == 1) turns = min(turns, std::max(target.multiprocessors * s_.resident / s_.sharers, 1));
+    const auto if_positive = [](const Expr& margin) { return max(min(margin, 1), 0); };
+    if (range_.low > rows.range().low) turns *= if_positive(rows - range_.low + 1);
+    if (range_.high < rows.range().high) turns *= if_positive(range_.high + 1 - rows);
+    return turns * s_.sharers * s_.split;
+  }
+
+  std::string map(const std::string& name, const TensorRef& tensor, int box_rows, int box_columns, bool is_written = false) {
+    const TmaMatrix x = matrix(tensor);
+    return call_.map(name, tensor, {1, x.batches, x.rows, x.columns}, {x.batch_stride, x.batch_stride, x.row_stride},
+                     box_rows, box_columns, is_written);
+  }
+
+  // A box has `side` rows or columns of the result, unless its memory runs along them.
+  std::string operand(const std::string& name, const TensorRef& tensor, bool is_across, int side) {
+    return map(name, tensor, is_across ? 64 : side, kStepBytes / bytes_of(dtype_of(tensor)));
+  }
+
+  std::string pointer_or_null(const std::string& name, const std::optional<TensorRef>& tensor) {
+    return tensor ? call_.pointer(name, *tensor) : "nullptr";
+  }
+
+  void write_left(CodeWriter& code) {
+    std::vector<std::string> fields{operand("a", first_.a, work_.across_a, s_.loaded_rows),
+                                    call_.extents({batches(), axes_[1].extent, first_.a.layout.sizes.back()})};
+    if (!first_.has_library()) {
+      fields.push_back(pointer_or_null("scales_a", first_.scales_a));
+      fields.push_back(pointer_or_null("group_ends", first_.group_ends));
+    }
+    code.line("const Product::Left left{", join(fields), "};");
+  }
+
+  void write_parts(CodeWriter& code) {
+    const int box = s_.columns / (work_.is_paired || s_.sharers > 1 ? 2 : 1);
+    code.open("const Product::Part parts[] =");
+    int number = 0;
+    for (const Task& task : parts_.tasks) {
+      std::vector<std::string> maps;
+      std::vector<std::string> biases;
+      for (const MatMul& product : task.products) {
+        maps.push_back(operand(concat("b", number), product.b, work_.across_b, box));
+        biases.push_back(pointer_or_null(concat("bias", number), product.bias));
+        has_bias_ |= product.bias.has_value();
+        ++number;
+      }
+      const std::string columns = call_.extents({task.kernel()->axes[kColumnAxis].extent});
+      code.line("{", columns, ", {", join(maps), "}, {", join(biases), "}",
+                first_.scales_b ? ", " + call_.pointer("scales_b", *first_.scales_b) : "", "},");
+    }
+    code.close(";");
+  }
+
+  std::string finish(std::size_t part, CodeWriter& functions) {
+    if (const std::optional<TensorRef> out = stored_by_tma(parts_.tasks[part], program_, known_)) {
+      return concat("tile.store(", map(concat("out", part), *out, s_.loaded_rows, s_.columns % 64 == 0 ? 64 : 32, true), ")");
+    }
+    const std::string name = concat("finish", part);
+    write_epilogue(functions, name, parts_.epilogues[part]);
+    return concat(name, "(tile, ", join(call_.arguments_for(parts_.epilogues[part])), ")");
+  }
+
+  void write_tiling(CodeWriter& code) const {
+    code.open("struct Tiling : fb::ProductDefaults");
+    code.line("using A = ", call_.type_of(first_.a), ";");
+    code.line("using B = ", call_.type_of(first_.b), ";");
+    code.line("using Out = ", call_.type_of(first_.out), ";");
+    const auto number = [&](const char* name, int value, int usual) {
+      if (value != usual) code.line("static constexpr int ", name, " = ", value, ";");
+    };
+    number("kRows", s_.rows, 0);
+    number("kColumns", s_.columns, 0);
+    number("kStages", s_.stages, 0);
+    number("kLoadedRows", s_.loaded_rows, s_.rows);
+    number("kFinishers", s_.finishers, 3);
+    number("kSharers", s_.sharers, 1);
+    number("kSplit", s_.split, 1);
+    number("kMultiplierRegisters", s_.multiplier_registers, 0);
+    number("kHelperRegisters", s_.helper_registers, 0);
+    number("kPrefetchedSteps", s_.prefetched_steps, 0);
+    const auto flag = [&](const char* name, bool holds) {
+      if (holds) code.line("static constexpr bool ", name, " = true;");
+    };
+    flag("kAcrossA", work_.across_a);
+    flag("kAcrossB", work_.across_b);
+    flag("kBatchedA", matrix(first_.a).batches != 1);
+    flag("kBatchedB", matrix(first_.b).batches != 1);
+    flag("kPaired", work_.is_paired);
+    flag("kHasBias", has_bias_);
+    flag("kGrouped", work_.is_grouped);
+    flag("kPromotes", work_.promotes);
+    if (first_.scales_a) {
+      code.line("static constexpr fb::Scales kScales = fb::Scales::", first_.scales_a->layout.sizes.empty() ? "OfTensors;" : "OfRows;");
+    }
+    code.close(";");
+    code.line("using Product = fb::Matmul<Tiling>;");
+    code.line("static_assert(Product::kThreads == ", s_.threads(), " && Product::kSharedBytes == ", s_.shared_bytes(), ");");
+  }
+
+  const ProductParts& parts_;
+  Interval range_;
+  const Program& program_;
+  const Specialiser& known_;
+  const Product& first_;
+  const std::vector<Axis>& axes_;
+  ProductWork work_;
+  ProductSchedule s_;
+  bool has_bias_ = false;
+  EmittedTemplate emitted_;
+  TemplateCall call_;
+};
+
+}  // namespace
+}  // namespace cuda
+
+std::vector<Interval> ranges_of_rows(const Task& task) {
+  Interval left = task.kernel()->axes[1].extent.range();
+  if (task.products[0].group_ends) return {left};
+  std::vector<Interval> ranges;
+  for (const auto& [last, typical] : cuda::kRowRanges) {
+    if (left.low > last) continue;
+    ranges.push_back({left.low, std::min(left.high, last)});
+    if (left.high <= last) break;
+    left.low = last + 1;
+  }
+  return ranges;
+}
+
+EmittedTemplate emit_matmul(const ProductParts& parts, Interval rows, const std::string& name, const Program& program,
+                            const Specialiser& known, const Target& target, int candidate) {
+  return cuda::MatmulWriter(parts, rows, program, known).write(name, target, candidate);
+}
+
+}  // namespace flyback

@@ -1,0 +1,124 @@
+#include "schedule/hopper_products.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "schedule/access_pattern.h"
+#include "support/text.h"
+
+namespace flyback {
+namespace {
+
+constexpr int kTmaAlignment = 16;  // bytes
+
+bool suits_tma(const TensorRef& tensor, const Program& program, const Specialiser& known) {
+  return known.is_aligned(tensor.buffer) &&
+         std::ranges::all_of(byte_offsets_of(tensor.layout, program.buffers[tensor.buffer].dtype), [&](const Expr& bytes) {
+           return is_multiple(bytes, kTmaAlignment) || known.known_of(bytes).multiple_of_16;
+         });
+}
+
+// Roughly as the GPU counts them.
+double instructions_of(const Kernel& epilogue) {
+  double count = 3.0 * static_cast<double>(epilogue.writes.size());
+  for (const Instr& instr : epilogue.body) {
+    if (instr.kind == InstrKind::Random) count += 40;
+    if (instr.kind != InstrKind::Constant) count += instr.kind == InstrKind::Apply ? info(instr.op).cost : 1;
+  }
+  return count;
+}
+
+const char* obstacle(const MatMul& product, const Program& program, const Specialiser& known, const Target& target) {
+  if (!is_half(program.buffers[product.out.buffer].dtype)) return "the template multiplies only half-precision types";
+  if (!has_templates(target)) return "the template needs a Hopper GPU";
+  if (!suits_tma(product.a, program, known) || !suits_tma(product.b, program, known))
+    return "an operand's start or rows are not known to be aligned to 16 bytes";
+  return nullptr;
+}
+
+}  // namespace
+
+TmaMatrix as_tma_matrix(const Layout& layout, DType dtype) {
+  const std::size_t last = layout.sizes.size() - 1;
+  const bool is_transposed = layout.strides[last] != 1;
+  const std::size_t inner = is_transposed ? last - 1 : last;
+  const std::size_t outer = is_transposed ? last : last - 1;
+  // The stride of a dim of size 1 is free.
+  const std::int64_t aligned = kTmaAlignment / bytes_of(dtype);
+  const Expr row_stride = layout.sizes[outer] == 1 ? aligned : layout.strides[outer];
+  const bool is_batched = last == 2 && layout.sizes[0] != 1 && layout.strides[0] != 0;
+  return {is_transposed,       is_batched ? layout.sizes[0] : 1,         layout.sizes[outer],
+          layout.sizes[inner], is_batched ? layout.strides[0] : aligned, row_stride};
+}
+
+std::vector<Expr> byte_offsets_of(const Layout& layout, DType dtype) {
+  const TmaMatrix matrix = as_tma_matrix(layout, dtype);
+  const int bytes = bytes_of(dtype);
+  return {layout.offset * bytes, matrix.batch_stride * bytes, matrix.row_stride * bytes};
+}
+
+std::optional<TensorRef> stored_by_tma(const Task& task, const Program& program, const Specialiser& known) {
+  const Kernel& kernel = *task.kernel();
+  if (kernel.body.size() != 1 || kernel.writes.size() != 1 || task.products[0].group_ends) return std::nullopt;
+  const Write& write = kernel.writes[0];
+  TensorRef out{write.buffer, {{}, {}, write.index}};
+  for (int axis = 0; axis < std::ssize(kernel.axes); ++axis) {
+    const std::optional<Expr> stride = stride_along(write.index, axis);
+    if (!stride || (kernel.axes[axis].extent != 1 && !proves_le(1, *stride))) return std::nullopt;
+    out.layout.sizes.push_back(kernel.axes[axis].extent);
+    out.layout.strides.push_back(*stride);
+    out.layout.offset = out.layout.offset - kernel.axis(axis) * *stride;
+  }
+  // A row that ends within 16 bytes would be stored to the end of those.
+  const bool is_plain = write.storage == kernel.body[0].storage && out.layout.offset.is_size() &&
+                        out.layout.strides.back() == 1 && is_multiple(out.layout.sizes.back(), kTmaAlignment / 2);
+  return is_plain && suits_tma(out, program, known) ? std::optional(out) : std::nullopt;
+}
+
+ProductWork work_of(std::span<const Task> tasks, const Program& program, const Specialiser& known) {
+  const Product& first = tasks[0].products[0];
+  const std::vector<Axis>& axes = tasks[0].kernel()->axes;
+  const DType dtype = program.buffers[first.a.buffer].dtype;
+  const auto typical = [](const Expr& size) { return std::max<std::int64_t>(size.hint(), 1); };
+  ProductWork work;
+  work.batches = typical(axes[0].extent);
+  work.rows = typical(axes[1].extent);
+  work.most_rows = axes[1].extent.range().high;
+  work.depth_bytes = typical(first.a.layout.sizes.back()) * bytes_of(dtype);
+  work.across_a = as_tma_matrix(first.a.layout, dtype).is_transposed;
+  work.across_b = !as_tma_matrix(first.b.layout, dtype).is_transposed;
+  work.promotes = first.sums_in_float32;
+  work.is_grouped = first.group_ends.has_value();
+  if (work.is_grouped) {
+    work.batches = typical(first.b.layout.sizes[0]);
+    work.rows = typical(ceil_div(work.rows, work.batches));
+  }
+  work.is_paired = tasks[0].products.size() == 2;
+  for (const Task& task : tasks) {
+    const Kernel& epilogue = *task.kernel();
+    work.columns.push_back(typical(epilogue.axes[2].extent));
+    if (!stored_by_tma(task, program, known)) work.instructions = std::max(work.instructions, instructions_of(epilogue));
+    work.calls_out |= std::ranges::count(epilogue.body, InstrKind::CheckIndex, &Instr::kind) > 0;
+  }
+  return work;
+}
+
+ProductRules hopper_rules(const Program& program, const Specialiser& known, const Target& target, Templates templates) {
+  ProductRules rules;
+  rules.obstacle = [&, templates](const MatMul& product) {
+    return templates == Templates::Never ? "templates are turned off" : obstacle(product, program, known, target);
+  };
+  rules.is_quicker = [&, templates](std::span<const Task> tasks) {
+    return templates == Templates::Always;
+  };
+  rules.are_alike = [&](const MatMul& first, const MatMul& second) {
+    const auto form = [&](const TensorRef& b) {
+      const TmaMatrix matrix = as_tma_matrix(b.layout, program.buffers[b.buffer].dtype);
+      return std::pair(matrix.is_transposed, matrix.batches);
+    };
+    return first.a == second.a && form(first.b) == form(second.b);
+  };
+  return rules;
+}
+
+}  // namespace flyback

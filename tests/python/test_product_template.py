@@ -1,0 +1,220 @@
+"""Hopper's matrix product: what it takes in, what it leaves to cuBLASLt, and its values."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from templates import ALWAYS, BF16, E4M3, E5M2, F16, F32, assert_near, check, in_float64, needs_hopper, randn, schedules
+
+import flyback
+from flyback.testing import assert_compiles
+
+
+def swiglu(x, gate, up):
+    return F.silu(F.linear(x, gate)) * F.linear(x, up)
+
+
+def chunked_swiglu(x, w, bias):
+    gate, up = F.linear(x, w, bias).chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def query_key_value(x, q, k, v, bias):
+    heads = F.linear(x, q, bias).unflatten(-1, (-1, 8)).transpose(0, 1).contiguous()
+    return heads, F.linear(x, k), F.linear(x, v) * 0.5
+
+
+def second_output(x, w, bias):
+    product = F.linear(x, w, bias)
+    return product, F.gelu(product).float()
+
+
+def residuals(x, w):
+    hidden = x @ w + x
+    return (hidden @ w * 0.125 + hidden) @ w.t()
+
+
+def gathered(x, w, table):
+    return F.linear(x, w) + table[(x[:, 0] > 0).long()]
+
+
+def fused(m, n, k):
+    """Each function, its arguments' shapes, its launches and some words of its schedule."""
+    x, w = (m, k), (n, k)
+    return {
+        "gelu": (lambda x, w, b: F.gelu(F.linear(x, w, b)), [x, w, (n,)], 1, "wgmma"),
+        "residual": (lambda x, w, y: torch.addmm(y, x, w.t(), alpha=0.5), [x, w, (m, n)], 1, "wgmma"),
+        "second_output": (second_output, [x, w, (n,)], 1, "wgmma"),
+        "swiglu": (swiglu, [x, w, w], 1, "gated pair"),
+        "chunked_swiglu": (chunked_swiglu, [x, (2 * n, k), (2 * n,)], 1, "gated pair"),
+        "crossed_swiglu": (lambda x, a, b: F.silu(x @ a) * (x @ b), [x, (k, n), (k, n)], 1, "gated pair"),
+        "query_key_value": (query_key_value, [x, w, (40, k), (264, k), (n,)], 1, "3 products"),
+        "residuals": (residuals, [x, (k, k)], 3, "wgmma"),
+        "gathered": (gathered, [x, w, (2, n)], 1, "wgmma"),
+        "odd_columns": (lambda x, w, b: F.linear(x, w, b), [x, (n + 1, k), (n + 1,)], 1, "wgmma"),
+        "padded_rows": (lambda x, w: F.pad(F.linear(x, w), (8, 0)), [x, w], None, "wgmma"),
+    }
+
+
+def scaled(fast=False, dtype=BF16):
+    return lambda a, b, *rest: torch._scaled_mm(a, b.t(), *rest, out_dtype=dtype, use_fast_accum=fast)
+
+
+def exactly_scaled(a, b, rows, columns, bias=0):
+    return a @ b.t() * rows * columns + bias
+
+
+def by_groups(a, b, ends):
+    return torch.cat([rows @ matrix for rows, matrix in zip(a.tensor_split(ends.tolist()), b, strict=False)])
+
+
+class TestWhatIsBuilt:
+    @pytest.mark.parametrize("name", fused(0, 0, 0))
+    def test_neighbours_are_fused_in(self, name):
+        fn, shapes, launches, words = fused(72, 48, 32)[name]
+        found = schedules(fn, *randn(*shapes, device="cpu"), target="sm_90")
+        assert launches in (None, len(found)), found
+        assert any(words in schedule for schedule in found), found
+
+    @pytest.mark.parametrize(
+        ("depth", "start", "dtype", "target", "reason"),
+        [
+            (36, 0, BF16, "sm_90", "aligned to 16 bytes"),
+            (32, 1, BF16, "sm_90", "aligned to 16 bytes"),
+            (32, 0, F32, "sm_90", "only half-precision"),
+            (32, 0, BF16, "sm_80", "needs a Hopper GPU"),
+        ],
+    )
+    def test_explain_says_why_the_library_runs(self, depth, start, dtype, target, reason):
+        x = torch.ones(16 * depth + start, dtype=dtype)[start:].view(16, depth)
+        report = flyback.explain(lambda x: (x @ x.t()).relu(), x, target=target, options=ALWAYS)
+        (call,) = report.library_calls
+        assert reason in call.reason
+        assert f"cuBLASLt, since {call.reason}" in str(report)
+
+    def test_dynamic_rows_get_a_kernel_for_each_range(self):
+        x, w = randn((100, 64), (64, 64), device="cpu")
+        torch._dynamo.mark_dynamic(x, 0, min=2, max=500)
+        few, more = schedules(lambda x, w: x @ w, x, w, target="sm_90")
+        assert few.endswith("up to 64 rows")
+        assert more.endswith("from 65 rows")
+
+    def test_float8_and_groups(self):
+        def fn(x, w, scale, experts, ends):
+            return torch._grouped_mm(scaled()((x / scale).to(E4M3), w, scale, scale).relu(), experts, ends)
+
+        x, experts = randn((24, 32), (2, 48, 16), device="cpu")
+        arguments = x, torch.ones(48, 32).to(E4M3), torch.ones(()), experts, torch.tensor([8, 24], dtype=torch.int32)
+        *_, float8, grouped = (it for it in schedules(fn, *arguments, target="sm_90", options=None) if "wgmma" in it)
+        assert "float8" in float8
+        assert "grouped" in grouped
+
+
+@needs_hopper
+class TestValuesCUDA:
+    @pytest.mark.parametrize("dtype", [BF16, F16])
+    @pytest.mark.parametrize("sizes", [(8, 8, 8), (24, 4104, 1032), (136, 264, 2056), (1000, 1512, 200), (3000, 4104, 328)])
+    def test_either_operand_transposed(self, sizes, dtype):
+        def fn(*matrices):
+            a, at, b, bt = (matrices[k::4] for k in range(4))
+            return a[0] @ b[0], a[1] @ bt[0].t(), at[0].t() @ b[1], at[1].t() @ bt[1].t()
+
+        m, n, k = sizes
+        check(fn, randn(*[(m, k), (k, m), (k, n), (n, k)] * 2, dtype=dtype), launches=4)
+
+    @pytest.mark.parametrize("sizes", [(3, 48, 32), (61, 1032, 1024), (333, 520, 264), (4099, 2056, 136)])
+    @pytest.mark.parametrize("name", fused(0, 0, 0))
+    def test_fused_neighbours(self, name, sizes):
+        fn, shapes, launches, words = fused(*sizes)[name]
+        arguments = [x / sizes[2] ** 0.25 for x in randn(*shapes)]
+        check(fn, arguments, words=words, launches=launches, ulps=4)
+
+    def test_batches(self):
+        def fn(a, b, one):
+            return a @ b.mT, (a.mT @ a).relu(), torch.bmm(one.expand(len(b), -1, -1), b.mT), torch.baddbmm(a[..., :1], a, b.mT)
+
+        check(fn, randn((37, 136, 72), (37, 200, 72), (1, 17, 72)), ulps=3)
+
+    def test_sizes_that_change(self):
+        calls = [randn((m, k), (n, k), (n,)) for m, n, k in [(900, 528, 256), (2, 16, 16), (64, 32, 2048), (65, 48, 80), (768, 64, 32), (769, 4096, 64)]]
+        check(lambda x, w, b: F.linear(x, w, b).relu(), *calls, dynamic=True)
+
+    def test_operands_that_lose_their_alignment_go_to_the_library(self):
+        fn = lambda x, w: (x @ w).relu()
+        (memory, w), compiled = randn((130 * 72 + 1,), (64, 64)), torch.compile(fn, backend="flyback", options=ALWAYS, dynamic=True)
+        for start, stride in (0, 72), (1, 72), (0, 65), (0, 72):
+            x = memory.as_strided((130, 64), (stride, 1), start)
+            assert_near(compiled(x, w), in_float64(fn, x, w))
+
+    def test_infinities_and_nans_stay_in_their_rows_and_columns(self):
+        x, w = randn((20, 200), (72, 200))
+        x[3, 199], w[71, 0] = torch.nan, torch.inf
+        check(F.linear, [x, w])
+
+    def test_dropout_and_gradients(self):
+        x, w = randn((300, 64), (136, 64))
+        assert_compiles(lambda x, w: F.dropout(F.linear(x, w).exp2().add(1), 0.3) == 0, x, w, kernels=1, options=ALWAYS)
+        model = torch.nn.Sequential(torch.nn.Linear(64, 136), torch.nn.GELU(), torch.nn.Linear(136, 24)).to(x)
+        assert_compiles(model, x[:296].requires_grad_(), grad=True, options=ALWAYS)
+
+    def test_a_replay_follows_its_inputs(self):
+        def fn(x, w):
+            for _ in range(8):
+                x = F.linear(x, w).tanh()
+            return x
+
+        compiled, (w,), kept = torch.compile(fn, backend="flyback", options=ALWAYS), randn((64, 64)), []
+        before = flyback.stats()["graph_replays"]
+        for _ in range(12):
+            kept += randn((40, 64))
+            kept.append(compiled(kept[-1], w))
+        assert flyback.stats()["graph_replays"] > before
+        plain = torch.compile(lambda x, w: fn(x, w), backend="flyback", options=ALWAYS | {"mode": "max-autotune-no-cudagraphs"})
+        assert all(torch.equal(plain(x, w), y) for x, y in zip(kept[::2], kept[1::2], strict=True))
+
+    @pytest.mark.parametrize("sizes", [(5, 16, 16), (333, 528, 1040), (2100, 4112, 272)])
+    @pytest.mark.parametrize("fast", [False, True])
+    def test_float8(self, sizes, fast):
+        m, n, k = sizes
+        (a, b), (bias,) = randn((m, k), (n, k), dtype=E4M3), randn((n,))
+        rows, columns, one = randn((m, 1), (1, n), (), dtype=F32)
+        check(scaled(fast), [a, b, rows, columns, bias], exact=exactly_scaled, words="float8", launches=1, ulps=4)
+        check(scaled(fast), [a.float().to(E5M2), b, one, one + 2], exact=exactly_scaled, words="float8", launches=1, ulps=4)
+
+    @pytest.mark.parametrize("dtype", [E4M3, E5M2])
+    def test_conversions_of_float8_are_exact(self, dtype):
+        halves = torch.arange(-(2**15), 2**15, device="cuda").short().view(F16)
+        every = torch.arange(256, device="cuda").to(torch.uint8).view(dtype)
+        fn = lambda x, y: (x.to(dtype).float(), (x.float() * 1.001).to(dtype), y.view(16, 16).t().contiguous().half())
+        assert schedules(fn, halves, every)
+        for got, eager in zip(torch.compile(fn, backend="flyback")(halves, every), fn(halves, every), strict=True):
+            torch.testing.assert_close(got.float(), eager.float(), rtol=0, atol=0, equal_nan=True)
+
+    @pytest.mark.parametrize("rows", [[0, 5, 0, 0, 300, 1, 128, 0], [3000, 0, 1027], [0, 0, 3]])
+    def test_groups(self, rows):
+        ends = torch.tensor(rows, device="cuda").cumsum(0).int()
+        a, b, crossed = randn((sum(rows), 144), (len(rows), 272, 144), (len(rows), 144, 272))
+        check(lambda a, b, ends: torch._grouped_mm(a, b.mT, ends), [a, b, ends], exact=lambda a, b, ends: by_groups(a, b.mT, ends), words="grouped")
+        check(torch._grouped_mm, [a, crossed, ends], exact=by_groups, words="grouped")
+        check(
+            lambda a, b, x, y, ends: torch._scaled_grouped_mm(a, b.mT, x, y, ends, out_dtype=BF16),
+            [a.to(E4M3), b.to(E4M3), *randn(a.shape[:1], b.shape[:2], dtype=F32), ends],
+            exact=lambda a, b, x, y, ends: by_groups(a * x[:, None], b.mT * y[:, None], ends),
+            words="grouped",
+            ulps=4,
+        )
+
+    def test_a_bundle_rebuilds_its_descriptors(self, tmp_path):
+        class Model(torch.nn.Module):
+            def forward(self, x, gate, up, down, scale, ends):
+                hidden = swiglu(x, gate, up)
+                return hidden, scaled()(x.to(E4M3), down, scale, scale), torch._grouped_mm(x, torch.stack([gate, up]).mT, ends)
+
+        def arguments(rows):
+            x, gate, up = (it / 8 for it in randn((rows, 512), (1024, 512), (1024, 512)))
+            return x, gate, up, up.to(E4M3), torch.tensor(0.5, device="cuda"), torch.tensor([1, rows], device="cuda").int()
+
+        path, shapes = tmp_path / "m.flyback", [{0: torch.export.Dim.DYNAMIC}, *[None] * 5]
+        flyback.export(Model(), arguments(2048), path, dynamic_shapes=shapes)
+        bundle = flyback.load(path)
+        for given in map(arguments, [2048, 2, 300, 5000]):
+            assert_near(bundle(*given), Model()(*given), ulps=6)
