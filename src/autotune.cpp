@@ -169,6 +169,7 @@ class Tuner {
     const Plan& plan = first().plan;
     const bool is_users = !plan.kernels[kernel].binary.empty() && !first().triton_forms.contains(kernel);
     if (step < 0 || is_users) throw Error("it has one schedule");
+    if (std::get<Launch>(plan.steps[step]).work.hint() == 0) throw Error("it is for other sizes than were traced");
     const std::int64_t fewest = plan.kernels[kernel].device == Device::Cuda ? kFewestGpuBytes : kFewestCpuBytes;
     if (typical_bytes(plan, std::get<Launch>(plan.steps[step])) < fewest) throw Error("it is too small to matter");
     const auto needs_real_data = [&](int node) { return std::ranges::binary_search(first().data_bound_nodes, node); };

@@ -71,7 +71,7 @@ class Describer {
   [[nodiscard]] nb::object of(const Reuse& x) const { return make("Reuse", x.buffer, x.from); }
   [[nodiscard]] nb::object of(const Release& x) const { return make("Release", x.buffer); }
   [[nodiscard]] nb::object of(const LaunchArgument& x) const { return make("Argument", x.buffer, x.value); }
-  [[nodiscard]] nb::object of(const TensorMap& x) const { return make("TensorMap", x.sizes, x.byte_strides); }
+  [[nodiscard]] nb::object of(const TensorMap& x) const { return make("TensorMap", x.sizes, x.byte_strides, x.box); }
 
   [[nodiscard]] nb::object of(const Binding& x) const {
     return make("Binding", kBindingKinds.at(static_cast<std::size_t>(x.kind)), x.buffer, x.integer);

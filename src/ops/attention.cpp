@@ -420,10 +420,23 @@ bool operands_agree(const Site& s, bool may_group) {
          std::equal(mask.rbegin(), mask.rend(), scores.rbegin(), stretches);
 }
 
+// The template keeps up with the library where its tiles are nearly full, and there are enough of them.
+bool suits_hopper(const Site& s) {
+  constexpr std::int64_t kTileRows = 128;
+  constexpr std::int64_t kFewestTiles = 96;
+  const Shape& query = s.meta(kQuery).layout.sizes;
+  const std::int64_t tiles = ceil_div(query[2], kTileRows).hint();
+  const bool has_full_heads = query[3] == s.shape().back() && (query[3] == 64 || query[3] == kLongestRow);
+  return has_full_heads && !s.has(kMask) && 4 * query[2].hint() >= 3 * tiles * kTileRows &&
+         (query[0] * query[1]).hint() * tiles >= kFewestTiles;
+}
+
 bool replaces_library(const Site& s) {
   const Work work(s.meta(kQuery).layout.sizes, s.meta(kKey).layout.sizes, s.shape().back());
   const Templates templates = s.tensors().templates();
-  if (s.node().results.size() == 1) return work.is_small() || templates == Templates::Always;
+  if (s.node().results.size() == 1) {
+    return work.is_small() || templates == Templates::Always || (templates == Templates::WhereQuicker && suits_hopper(s));
+  }
   // What a library's backward expects of a row that is wholly masked is its own affair.
   const Shape& sizes = s.shape();
   return templates == Templates::Always && !s.has(kMask) && product(s.shape(1)) == sizes[0] * sizes[1] * sizes[2];

@@ -28,6 +28,40 @@ double instructions_of(const Kernel& epilogue) {
   return count;
 }
 
+// Up to here the time is that of reading B, or of starting up.
+constexpr std::int64_t kFewRows = 256;
+
+// As measured on an H100.
+double microseconds_without_template(const Task& task) {
+  constexpr double kKernelStart = 1.5;
+  constexpr double kProductsEach = 390e6;  // microsecond
+  constexpr double kBytesEach = 2.8e6;
+  constexpr double kOddRows = 1.3;
+  const Kernel& epilogue = *task.kernel();
+  const auto results = static_cast<double>(epilogue.points(false).hint());
+  const double result_bytes = 2 * results;
+  const double library_start = epilogue.axes[1].extent.hint() <= kFewRows ? 5.5 : 3.5;
+  double total = 0;
+  for (const Product& each : task.products) {
+    const auto bytes = [](const TensorRef& x) { return 2.0 * static_cast<double>(product(x.layout.sizes).hint()); };
+    const double products = results * static_cast<double>(each.a.layout.sizes.back().hint());
+    const double rows = is_multiple(epilogue.axes[2].extent, kTmaAlignment / 2) ? 1 : kOddRows;
+    total += library_start + rows * std::max(products / kProductsEach, (bytes(each.a) + bytes(each.b) + result_bytes) / kBytesEach);
+  }
+  if (epilogue.writes.back().buffer == task.products[0].out.buffer) return total;
+  double moved = result_bytes * static_cast<double>(task.products.size());
+  for (const Access& access : accesses_of(epilogue)) moved += access.bytes;
+  return total + kKernelStart + moved / kBytesEach;
+}
+
+// Where a tile's rows would be scattered, a kernel that transposes through its own tiles is the quicker.
+bool runs_along_rows(const Kernel& epilogue) {
+  return std::ranges::none_of(accesses_of(epilogue), [&](const Access& access) {
+    const std::optional<Expr> stride = stride_along(access.index, 2);
+    return stride && stride->hint() > 2 && access.bytes >= static_cast<double>(epilogue.points(false).hint());
+  });
+}
+
 const char* obstacle(const MatMul& product, const Program& program, const Specialiser& known, const Target& target) {
   if (!is_half(program.buffers[product.out.buffer].dtype)) return "the template multiplies only half-precision types";
   if (!has_templates(target)) return "the template needs a Hopper GPU";
@@ -57,7 +91,7 @@ std::vector<Expr> byte_offsets_of(const Layout& layout, DType dtype) {
   return {layout.offset * bytes, matrix.batch_stride * bytes, matrix.row_stride * bytes};
 }
 
-std::optional<TensorRef> stored_by_tma(const Task& task, const Program& program, const Specialiser& known) {
+std::optional<TensorRef> plain_store_of(const Task& task) {
   const Kernel& kernel = *task.kernel();
   if (kernel.body.size() != 1 || kernel.writes.size() != 1 || task.products[0].group_ends) return std::nullopt;
   const Write& write = kernel.writes[0];
@@ -69,10 +103,13 @@ std::optional<TensorRef> stored_by_tma(const Task& task, const Program& program,
     out.layout.strides.push_back(*stride);
     out.layout.offset = out.layout.offset - kernel.axis(axis) * *stride;
   }
-  // A row that ends within 16 bytes would be stored to the end of those.
-  const bool is_plain = write.storage == kernel.body[0].storage && out.layout.offset.is_size() &&
-                        out.layout.strides.back() == 1 && is_multiple(out.layout.sizes.back(), kTmaAlignment / 2);
-  return is_plain && suits_tma(out, program, known) ? std::optional(out) : std::nullopt;
+  const bool is_plain = write.storage == kernel.body[0].storage && out.layout.offset.is_size() && out.layout.strides.back() == 1;
+  return is_plain ? std::optional(out) : std::nullopt;
+}
+
+// A row that ends within 16 bytes would be stored to the end of those.
+bool can_tma_store(const TensorRef& out, const Program& program, const Specialiser& known) {
+  return is_multiple(out.layout.sizes.back(), kTmaAlignment / 2) && suits_tma(out, program, known);
 }
 
 ProductWork work_of(std::span<const Task> tasks, const Program& program, const Specialiser& known) {
@@ -97,7 +134,9 @@ ProductWork work_of(std::span<const Task> tasks, const Program& program, const S
   for (const Task& task : tasks) {
     const Kernel& epilogue = *task.kernel();
     work.columns.push_back(typical(epilogue.axes[2].extent));
-    if (!stored_by_tma(task, program, known)) work.instructions = std::max(work.instructions, instructions_of(epilogue));
+    const std::optional<TensorRef> out = plain_store_of(task);
+    if (!out || !can_tma_store(*out, program, known)) work.instructions = std::max(work.instructions, instructions_of(epilogue));
+    for (const Access& access : accesses_of(epilogue)) work.epilogue_bytes += access.bytes;
     work.calls_out |= std::ranges::count(epilogue.body, InstrKind::CheckIndex, &Instr::kind) > 0;
   }
   return work;
@@ -109,7 +148,15 @@ ProductRules hopper_rules(const Program& program, const Specialiser& known, cons
     return templates == Templates::Never ? "templates are turned off" : obstacle(product, program, known, target);
   };
   rules.is_quicker = [&, templates](std::span<const Task> tasks) {
-    return templates == Templates::Always;
+    if (templates == Templates::Always) return true;
+    if (!runs_along_rows(*tasks[0].kernel())) return false;
+    double otherwise = 0;
+    for (const Task& task : tasks) otherwise += microseconds_without_template(task);
+    // With nothing to fuse, the library is as quick on many rows, and needs no build.
+    const ProductWork work = work_of(tasks, program, known);
+    const bool is_alone = tasks.size() == 1 && tasks[0].kernel()->writes.back().buffer == tasks[0].products[0].out.buffer;
+    if (is_alone && work.instructions == 0 && work.rows > kFewRows) return false;
+    return schedules_for_product(work, target).front().microseconds < otherwise;
   };
   rules.are_alike = [&](const MatMul& first, const MatMul& second) {
     const auto form = [&](const TensorRef& b) {

@@ -27,8 +27,9 @@ TmaMatrix as_tma_matrix(const Layout& layout, DType dtype);
 // The sizes that must be multiples of 16 for TMA to reach the tensor, given that its buffer is aligned.
 std::vector<Expr> byte_offsets_of(const Layout& layout, DType dtype);
 
-// Where TMA can store the task's product, if that is all that its kernel does.
-std::optional<TensorRef> stored_by_tma(const Task& task, const Program& program, const Specialiser& known);
+// Where the task's product goes, if all that its kernel does is to store it in contiguous rows.
+std::optional<TensorRef> plain_store_of(const Task& task);
+bool can_tma_store(const TensorRef& out, const Program& program, const Specialiser& known);
 
 // For tasks that share a launch.
 ProductWork work_of(std::span<const Task> tasks, const Program& program, const Specialiser& known);

@@ -1,6 +1,7 @@
 #include "schedule/product_schedule.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "support/text.h"
 
@@ -14,15 +15,17 @@ constexpr int kHalfOfSharedBytes = 113 * 1024;
 constexpr int kMostStages = 12;
 constexpr int kFewestStages = 3;
 
-// An H100's rates, in bytes or multiply-adds for each cycle.
-constexpr double kCyclesPerMicrosecond = 1700;
-constexpr double kProductsPerCycle = 2048;
-constexpr double kSharedBytesPerCycle = 128;
-constexpr double kL2BytesPerCycle = 4800;
-constexpr double kMostBytesPerCycleOfBlock = 56;
-constexpr double kMemoryBytesPerCycle = 1700;
-constexpr double kStartCycles = 3500;
-constexpr double kSplitCycles = 1200;
+// As measured on an H100, in nanoseconds or for each one. A step is one stage's products.
+constexpr double kStartTime = 1900;
+constexpr double kStepTimeOfResult = 2.65 / 128;
+constexpr double kLeastStepTime = 150;  // of one block, whose products wait for each other
+constexpr double kSharedBytes = 220;    // that a multiprocessor's tensor cores and copy engine move together
+constexpr double kMemoryBytes = 2950;
+constexpr double kMemoryLatency = 1400;  // under load
+constexpr double kInstructions = 190;    // of single threads, on a multiprocessor
+constexpr double kPromotionTime = 30;
+constexpr double kClusterTime = 400;
+constexpr double kBytesBetweenBlocks = 30;
 
 std::int64_t parts(std::int64_t all, std::int64_t each) { return (all + each - 1) / each; }
 
@@ -54,7 +57,7 @@ class Estimator {
       if (--s.stages < kFewestStages) return false;
     }
     s.prefetched_steps = is_small ? s.stages : 0;
-    s.microseconds = cycles(s) / kCyclesPerMicrosecond;
+    s.microseconds = nanoseconds(s) / 1000;
     return true;
   }
 
@@ -62,34 +65,37 @@ class Estimator {
   [[nodiscard]] int width(const ProductSchedule& s) const { return w_.is_paired ? s.columns / 2 : s.columns; }
   [[nodiscard]] std::int64_t steps() const { return parts(w_.depth_bytes, kStepBytes); }
 
-  [[nodiscard]] double cycles(const ProductSchedule& s) const {
+  // Groups are uneven, and so end anywhere in a tile.
+  [[nodiscard]] std::int64_t tiles_down(std::int64_t tall) const {
+    if (!w_.is_grouped) return w_.batches * parts(w_.rows, tall);
+    return std::max(parts(w_.batches * (w_.rows + tall / 2), tall), std::min(w_.batches, w_.most_rows));
+  }
+
+  [[nodiscard]] double nanoseconds(const ProductSchedule& s) const {
     std::int64_t across = 0;
-    double columns = 0;
+    std::int64_t columns = 0;
     for (const std::int64_t part : w_.columns) {
       across += parts(part, width(s));
-      columns += static_cast<double>(part);
+      columns += w_.is_paired ? 2 * part : part;
     }
-    // Groups are uneven, and so end anywhere in a tile.
-    const std::int64_t tall = s.rows * s.sharers;
-    const std::int64_t down = w_.is_grouped ? std::max(parts(w_.batches * (w_.rows + tall / 2), tall), std::min(w_.batches, w_.most_rows))
-                                            : w_.batches * parts(w_.rows, tall);
-    const std::int64_t blocks = down * s.sharers * across * s.split;
+    const std::int64_t blocks = tiles_down(s.rows * s.sharers) * s.sharers * across * s.split;
     const auto waves = static_cast<double>(parts(blocks, multiprocessors_));
-    const auto busy = static_cast<double>(std::min<std::int64_t>(blocks, multiprocessors_));
+    const auto own_steps = static_cast<double>(parts(steps(), s.split));
 
-    const double stage_bytes = (s.loaded_rows + s.columns) * kStepBytes;
-    const double fetched = (static_cast<double>(std::min<std::int64_t>(w_.rows, s.rows)) + 1.0 * s.columns / s.sharers) * kStepBytes;
-    const double multiplying = s.rows * s.columns * 64 / kProductsPerCycle;
-    const double reading = (s.rows / 64.0 * (64 + s.columns) * kStepBytes + stage_bytes) / kSharedBytesPerCycle;
-    const double loading = fetched / std::min(kMostBytesPerCycleOfBlock, kL2BytesPerCycle / busy);
-    const double step = std::max({multiplying, reading, loading}) + 0.1 * (reading + loading);
-
-    const double results = 1.0 * s.loaded_rows * width(s);
-    const double tile = step * static_cast<double>(parts(steps(), s.split)) + 150 + 2.0 * s.columns;
-    const double finishing = results * std::max(w_.instructions, 4.0) / 128;
-    const double weights = static_cast<double>(w_.batches * w_.depth_bytes) * columns * (w_.is_paired ? 2 : 1);
-    return kStartCycles + (s.split > 1 ? kSplitCycles : 0) + finishing +
-           std::max(waves * tile + (waves - 1) * std::max(finishing * (s.finishers == 7 ? 1.4 : 2.4) - tile, 0.0), weights / kMemoryBytesPerCycle);
+    const double reading = (s.rows / 64.0 * (64 + s.columns) + s.loaded_rows + s.columns) * kStepBytes / kSharedBytes;
+    // The chip is held to its power, so reading costs time even where it hides behind the products.
+    const double busy = 0.8 * std::max(s.rows * s.columns * kStepTimeOfResult, reading) + 0.24 * reading;
+    const double step = busy * (s.sharers > 1 ? 0.99 : 1) + (w_.promotes ? kPromotionTime : 0);
+    // With few rows, B comes from memory and not from L2.
+    const double latency = std::max(kLeastStepTime, w_.rows <= 256 ? kMemoryLatency / s.stages : 0);
+    const double epilogue = s.loaded_rows * width(s) * std::max(w_.instructions, 2.0) / kInstructions;
+    const double tile = std::max(own_steps * step + 100 + s.columns + epilogue / 4, epilogue * (s.finishers > 3 ? 1.4 : 2.2));
+    const double multiplying = std::max(waves * tile, std::ceil(waves / s.resident) * own_steps * latency);
+    const double bytes = static_cast<double>(w_.batches * w_.depth_bytes * (columns + w_.rows)) + w_.epilogue_bytes;
+    const double joining = waves * (s.split - 1) * s.loaded_rows * s.columns * 4 / kBytesBetweenBlocks;
+    // Neither limit is reached while the other is near.
+    const double working = std::pow(std::pow(multiplying, 6) + std::pow(bytes / kMemoryBytes, 6), 1.0 / 6);
+    return kStartTime + working + epilogue + joining + (s.sharers * s.split > 1 ? kClusterTime : 0);
   }
 
   const ProductWork& w_;

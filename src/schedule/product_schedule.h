@@ -22,6 +22,7 @@ struct ProductWork {
   bool is_grouped = false;
   bool promotes = false;
   double instructions = 0;    // of the epilogue, for each result; 0 if TMA stores the tile
+  double epilogue_bytes = 0;  // that all the parts write, and read besides the operands
   bool calls_out = false;     // the epilogue may assert, and a kernel with such a call cannot trade registers
 };
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from templates import ALWAYS, BF16, F16, assert_near, check, in_float64, needs_hopper, randn, schedules
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import flyback
@@ -68,7 +69,7 @@ class TestWhatIsBuilt:
 class TestValuesCUDA:
     @pytest.mark.parametrize("is_causal", [False, True])
     @pytest.mark.parametrize("depth", [64, 128])
-    @pytest.mark.parametrize(("batch", "length", "dtype"), [(1, 17, F16), (2, 129, BF16), (9, 1000, F16), (40, 384, BF16)])
+    @pytest.mark.parametrize(("batch", "length", "dtype"), [(1, 17, F16), (2, 129, BF16), (9, 1000, F16), (150, 384, BF16)])
     def test_lengths(self, batch, length, dtype, depth, is_causal):
         check(attention(is_causal=is_causal), heads(batch, length, length, depth, dtype=dtype), launches=1, ulps=ULPS)
 
@@ -82,7 +83,8 @@ class TestValuesCUDA:
         tensors = heads(2, 300, 264, 64)
         kept = torch.rand(2, 1, 300, 264, device="cuda") < 0.3
         kept[0, 0, 7] = False
-        assert not check(attention(), [*tensors, kept], words="masked", ulps=ULPS)[0, :, 7].any()
+        with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):  # for cuDNN, PyTorch masks by -65504
+            assert not check(attention(), [*tensors, kept], words="masked", ulps=ULPS)[0, :, 7].any()
         added = randn((300, 264))[0].masked_fill(kept[1, 0], torch.finfo(BF16).min)
         check(attention(), [*tensors, added], words="masked", ulps=ULPS)
 

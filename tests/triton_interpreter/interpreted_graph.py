@@ -155,5 +155,5 @@ class _Run:
         start = whole.detach().as_strided([max(span - value, 0)], [1], whole.storage_offset() + min(value, span))
         if parameter.kind != "map":
             return start
-        sizes, (stride,) = map(self._sizes, next(maps))
+        sizes, (stride,) = map(self._sizes, next(maps)[:2])
         return host_descriptor(start, sizes, [stride // whole.element_size(), 1], formal.block)

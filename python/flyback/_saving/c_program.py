@@ -68,6 +68,9 @@ def program(sample: Sample) -> str:
 
 
 def _argument(value: Value) -> str:
+    if isinstance(value, Address) and value.box:
+        lists = ", ".join("{" + ", ".join(map(str, each)) + "}" for each in (value.sizes, value.strides, value.box))
+        return f"launch.map(b{value.tensor}, {value.offset}, {lists})"
     if isinstance(value, Address):
         return f"b{value.tensor}.at({value.offset})"
     if isinstance(value, Scalar):

@@ -94,6 +94,7 @@ class Argument(NamedTuple):
 class TensorMap(NamedTuple):
     sizes: list[Expr]
     byte_strides: list[Expr]  # of all but the innermost dim
+    box: list[int]
 
 
 class Launch(NamedTuple):

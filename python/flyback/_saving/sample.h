@@ -8,6 +8,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <deque>
 #include <random>
 #include <vector>
 
@@ -16,13 +17,15 @@
 #endif
 
 #ifdef __CUDACC__
+#include <cuda.h>
+
 // Kernels call this for a bad index. NVRTC declares it, and nvcc does not.
 extern "C" __device__ void __assertfail(const char*, const char*, unsigned, const char*, std::size_t);
 #endif
 
 namespace sample {
 
-enum class Type { boolean, u8, i8, i16, i32, i64, f16, bf16, f32, f64 };
+enum class Type { boolean, u8, i8, i16, i32, i64, f16, bf16, f32, f64, f8e4m3, f8e5m2 };
 
 [[noreturn]] inline void fail(const char* reason) {
   std::fprintf(stderr, "The kernel failed on the samples: %s\n", reason);
@@ -30,7 +33,7 @@ enum class Type { boolean, u8, i8, i16, i32, i64, f16, bf16, f32, f64 };
 }
 
 inline std::size_t bytes_of(Type type) {
-  constexpr std::size_t kBytes[] = {1, 1, 1, 2, 4, 8, 2, 2, 4, 8};
+  constexpr std::size_t kBytes[] = {1, 1, 1, 2, 4, 8, 2, 2, 4, 8, 1, 1};
   return kBytes[static_cast<int>(type)];
 }
 
@@ -44,11 +47,13 @@ To bits_as(From from) {
 // A kernel reads as many of the low bytes as its parameter has.
 using Argument = std::int64_t;
 
-// A half-precision value is truncated, and must be 0 or a positive normal number.
+// A narrow float is truncated, and must be 0 or a positive normal number.
 inline Argument scalar(Type type, double value) {
   const Argument single = bits_as<Argument>(static_cast<float>(value));
   switch (type) {
     case Type::f16: return value == 0 ? 0 : (single >> 13) - ((127 - 15) << 10);
+    case Type::f8e4m3: return value == 0 ? 0 : (single >> 20) - ((127 - 7) << 3);
+    case Type::f8e5m2: return scalar(Type::f16, value) >> 8;
     case Type::bf16: return single >> 16;
     case Type::f32: return single;
     case Type::f64: return bits_as<Argument>(value);
@@ -64,6 +69,8 @@ inline double value_of(Type type, Argument bits) {
     case Type::bf16: return bits_as<float>(bits << 16);
     case Type::f32: return bits_as<float>(bits);
     case Type::f64: return bits_as<double>(bits);
+    case Type::f8e4m3: return value_of(Type::f16, (bits & 0x80) << 8 | (bits & 0x7f) << 7) * 256;
+    case Type::f8e5m2: return value_of(Type::f16, bits << 8);
     case Type::f16: {
       const Argument single = (bits & 0x8000) << 16 | (bits & 0x7fff) << 13;
       return (bits & 0x7c00) == 0x7c00 ? bits_as<float>(single | 0x7f800000) : bits_as<float>(single) * 0x1p112;
@@ -208,6 +215,26 @@ class Launch : public Operands {
   dim3 cluster;
   bool starts_early = false;  // before the kernel ahead of it ends
 
+  // A tensor map of four dims, outermost first. The argument is its address, and the launch passes what lies there.
+  Argument map(const Tensor& tensor, std::int64_t offset, std::vector<cuuint64_t> sizes, std::vector<cuuint64_t> strides,
+               std::vector<cuuint32_t> box) {
+    decltype(&cuTensorMapEncodeTiled) encode = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", reinterpret_cast<void**>(&encode), 12000,
+                                           cudaEnableDefault));
+    const std::size_t bytes = bytes_of(tensor.type);
+    const cuuint64_t inner_sizes[] = {sizes[3], sizes[2], sizes[1], sizes[0]};
+    const cuuint64_t inner_strides[] = {strides[2] * bytes, strides[1] * bytes, strides[0] * bytes};
+    const cuuint32_t inner_box[] = {box[3], box[2], box[1], box[0]};
+    const cuuint32_t steps[] = {1, 1, 1, 1};
+    const CUresult result = encode(
+        &maps_.emplace_back(), bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
+        tensor.data + offset * bytes, inner_sizes, inner_strides, inner_box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+        box[3] * bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
+        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    if (result != CUDA_SUCCESS) fail("a tensor does not suit TMA");
+    return bits_as<Argument>(&maps_.back());
+  }
+
   template <class Kernel>
   void time(Kernel* kernel) {
     if (blocks.x == 0 || blocks.y == 0 || blocks.z == 0) fail("it has no work at these sizes");
@@ -243,7 +270,11 @@ class Launch : public Operands {
       attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
       attribute.val.programmaticStreamSerializationAllowed = 1;
     }
-    check(cudaLaunchKernelExC(&config, kernel_, addresses().data()));
+    std::vector<void*> passed = addresses();
+    for (CUtensorMap& map : maps_) {
+      passed[std::find(arguments.begin(), arguments.end(), bits_as<Argument>(&map)) - arguments.begin()] = &map;
+    }
+    check(cudaLaunchKernelExC(&config, kernel_, passed.data()));
   }
 
   void restore() {
@@ -278,6 +309,7 @@ class Launch : public Operands {
     });
   }
 
+  std::deque<CUtensorMap> maps_;
   const void* kernel_ = nullptr;
   cudaStream_t stream_ = nullptr;
 };

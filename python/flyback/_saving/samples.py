@@ -55,6 +55,7 @@ class Address(NamedTuple):
     offset: int
     sizes: tuple[int, ...] = ()  # of a tensor map
     strides: tuple[int, ...] = ()
+    box: tuple[int, ...] = ()
 
 
 class Scalar(NamedTuple):
@@ -142,10 +143,11 @@ def _sample(plan: Plan, launch: Launch, symbols: dict[int, int], fresh: set[int]
                 tensors[number] = Tensor(_TYPES[dtype], _shape(dims), buffer in written, buffer in fresh)
             address = Address(number, value)
             if parameter.kind == "map":
-                sizes, byte_strides = next(maps)
+                sizes, byte_strides, box = next(maps)
                 address = address._replace(
                     sizes=tuple(size.evaluate(symbols) for size in sizes),
                     strides=(*(each.evaluate(symbols) // _TYPES[parameter.dtype].bytes for each in byte_strides), 1),
+                    box=tuple(box),
                 )
             arguments.append(address)
         elif parameter.kind == "scalar":

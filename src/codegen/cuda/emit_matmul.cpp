@@ -188,8 +188,13 @@ class MatmulWriter {
   }
 
   std::string finish(std::size_t part, CodeWriter& functions) {
-    if (const std::optional<TensorRef> out = stored_by_tma(parts_.tasks[part], program_, known_)) {
-      return concat("tile.store(", map(concat("out", part), *out, s_.loaded_rows, s_.columns % 64 == 0 ? 64 : 32, true), ")");
+    if (const std::optional<TensorRef> out = plain_store_of(parts_.tasks[part])) {
+      const std::string name = concat("out", part);
+      if (can_tma_store(*out, program_, known_))
+        return concat("tile.store(", map(name, *out, s_.loaded_rows, s_.columns % 64 == 0 ? 64 : 32, true), ")");
+      const std::vector<std::string> arguments{call_.pointer(name, *out, {}, true), call_.size(out->layout.strides[0]),
+                                               call_.size(out->layout.strides[1])};
+      return concat("tile.store(", join(arguments), ")");
     }
     const std::string name = concat("finish", part);
     write_epilogue(functions, name, parts_.epilogues[part]);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <limits>
 #include <optional>
 #include <utility>
 #include <variant>
@@ -152,6 +153,7 @@ class Cutter {
     facts.is_work = std::min(grid) > 0;
     double most_bytes = kMostBytesPerThread * plan_.kernels[launch.kernel].block_threads;
     for (const double side : grid) most_bytes *= side;
+    if (!launch.maps.empty()) most_bytes = std::numeric_limits<double>::infinity();  // few threads move all of it
     double bytes = 0;
     for (const LaunchArgument& argument : launch.arguments) {
       if (argument.buffer >= 0) bytes += std::min(bytes_spanned(argument.buffer), most_bytes);

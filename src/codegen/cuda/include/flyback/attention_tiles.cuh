@@ -21,35 +21,51 @@ struct QueryTile {
   int top;  // its first query
 };
 
-// Tiles come in runs of `together` heads, whose keys stay in L2. Where the late queries have more keys, those come
-// first, and the blocks take turns forwards and then backwards, which evens out their work.
+// Where late queries have more keys, there are two ways to even out the blocks' work. If L2 can serve all the heads at
+// once, the longest tiles come first, and the blocks take turns forwards and then backwards. Otherwise they go head by
+// head, and take a late tile and an early one together.
+enum class Dealing { ByHead, LongestFirst, InPairs };
+
 template <int kRows>
 class QueryOrder {
  public:
-  FB_METHOD QueryOrder(const AttentionSizes& sizes, int together)
+  FB_METHOD QueryOrder(const AttentionSizes& sizes, Dealing dealing)
       : heads_(sizes.heads),
         all_heads_(sizes.batches * sizes.heads),
         tiles_of_head_((sizes.queries + kRows - 1) / kRows),
-        together_(together) {}
+        dealing_(dealing) {}
 
   // False once the block has no more.
   FB_METHOD bool next(QueryTile& tile) {
-    const u32 number = round_ * gridDim.x + (round_ % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
+    u32 head;
+    u32 from_last;
+    if (dealing_ == Dealing::LongestFirst) {
+      const u32 number = round_ * gridDim.x + (round_ % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
+      head = number % all_heads_;
+      from_last = number / all_heads_;
+    } else if (dealing_ == Dealing::ByHead) {
+      const u32 number = round_ * gridDim.x + blockIdx.x;
+      head = number / tiles_of_head_;
+      from_last = number % tiles_of_head_;
+    } else {
+      const u32 pairs = (tiles_of_head_ + 1) / 2;
+      const u32 number = round_ / 2 * gridDim.x + blockIdx.x;
+      head = number / pairs;
+      // Turning by the head spreads the middle tiles, which are alone, over all the blocks.
+      const u32 pair = (number + head) % pairs;
+      from_last = round_ % 2 == 0 ? pair : tiles_of_head_ - 1 - pair;
+      if (2 * pair + 1 == tiles_of_head_) ++round_;
+    }
     ++round_;
-    if (number >= all_heads_ * tiles_of_head_) return false;
-    const u32 first = number / (together_ * tiles_of_head_) * together_;
-    const u32 within = number - first * tiles_of_head_;
-    const u32 in_run = index_min(together_, all_heads_ - first);
-    const u32 head = first + within % in_run;
-    tile = {int(head / heads_), int(head % heads_), int(tiles_of_head_ - 1 - within / in_run) * kRows};
-    return true;
+    tile = {int(head / heads_), int(head % heads_), int(tiles_of_head_ - 1 - from_last) * kRows};
+    return head < all_heads_ && from_last < tiles_of_head_;
   }
 
  private:
   u32 heads_;
   u32 all_heads_;
   u32 tiles_of_head_;
-  u32 together_;
+  Dealing dealing_;
   u32 round_ = 0;
 };
 

@@ -139,9 +139,11 @@ struct HopperAttention {
   }
 
   FB_METHOD QueryOrder<kRows> order() const {
-    constexpr int kKeysInL2 = (16 << 20) / ((kDepth + kWidth) * 2);
-    const int key_heads = Keys::kIsUneven ? index_max(kKeysInL2 / sizes.keys, 1) : 1;
-    return {sizes, index_min(key_heads, sizes.batches * sizes.key_heads) * (sizes.heads / sizes.key_heads)};
+    constexpr int kKeysInL2 = (32 << 20) / ((kDepth + kWidth) * 2);
+    constexpr int kFewHeads = 16;  // so that several blocks read each at a time
+    const i64 key_heads = sizes.batches * sizes.key_heads;
+    const bool fits_l2 = key_heads <= kFewHeads || key_heads * sizes.keys <= kKeysInL2;
+    return {sizes, !Keys::kIsUneven ? Dealing::ByHead : fits_l2 ? Dealing::LongestFirst : Dealing::InPairs};
   }
 
   template <class Boxes, class Stages>

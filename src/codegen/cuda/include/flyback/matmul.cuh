@@ -118,6 +118,31 @@ class Matmul {
       if (worker == 0 && rows > 0) memory.store(out, corner);
     }
 
+    // For rows that TMA cannot reach: aligned vectors, shifted out of two chunks each, and then each row's two ends.
+    FB_METHOD void store(Out* out, i64 batch_stride, i64 row_stride) const {
+      Out* const first = out + corner.matrix * batch_stride + corner.row * row_stride + corner.column;
+      const int width = index_min(columns, kWidth);
+      const auto head_of = [](const Out* row) { return int(-reinterpret_cast<u64>(row) % 16 / 2); };
+#pragma unroll 4
+      for (int vector = worker; vector < vectors<8>(); vector += workers) {
+        const u32 row = u32(vector) / (kWidth / 8);
+        const int column = u32(vector) % (kWidth / 8) * 8;
+        Out* const to = first + row * row_stride;
+        const int head = head_of(to);
+        const Unaligned<Out> around{read_chunk(memory.address(row, column)),
+                                    read_chunk(memory.address(row, index_min(column + 8, kWidth - 8))), 2U * head};
+        const auto [words] = around.lanes();
+        if (head + column + 8 > width) continue;
+        *reinterpret_cast<Words<4>*>(to + head + column) = {{words[0], words[1], words[2], words[3]}};
+      }
+      for (int slot = worker; slot < 16 * rows; slot += workers) {
+        Out* const to = first + slot / 16 * row_stride;
+        const int head = index_min(head_of(to), width);
+        const int column = slot % 16 < 8 ? slot % 8 : width - (width - head) % 8 + slot % 8;
+        if (column < (slot % 16 < 8 ? head : width)) to[column] = read_element(memory.address(slot / 16, column));
+      }
+    }
+
     template <int V>
     FB_METHOD int vectors() const {
       return rows * (kWidth / V);
@@ -136,7 +161,15 @@ class Matmul {
         at.row[u] = corner.row + row;
         at.column[u] = corner.column + column;
         at.live[u] = is_there && int(column) < columns;
-        FB_EACH(p, kProducts) read(memory.address(row, column + p * kWidth), at.products[p][u]);
+        FB_EACH(p, kProducts) {
+          const u32 address = memory.address(row, column + p * kWidth);
+          if constexpr (V == 1) {
+            at.products[p][u][0] = widen(read_element(address));
+          } else {
+            const Pack<Out, V> chunk = read_chunk(address);
+            FB_EACH(l, V) at.products[p][u][l] = chunk[l];
+          }
+        }
       }
       return at;
     }
@@ -166,17 +199,17 @@ class Matmul {
   }
 
  private:
-  static FB_METHOD void read(u32 address, float (&values)[8]) {
+  static FB_METHOD Pack<Out, 8> read_chunk(u32 address) {
     Pack<Out, 8> pack;
     asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3])
                  : "r"(address));
-    FB_EACH(l, 8) values[l] = pack[l];
+    return pack;
   }
-  static FB_METHOD void read(u32 address, float (&values)[1]) {
+  static FB_METHOD Out read_element(u32 address) {
     Out element;
     asm volatile("ld.shared.b16 %0, [%1];" : "=h"(element.bits) : "r"(address));
-    values[0] = widen(element);
+    return element;
   }
 
   // Where a tile lies among the parts.

@@ -53,21 +53,25 @@ FB_INLINE void wait_for_earlier_kernels() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
+FB_INLINE float widen_f16(u32 bits) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(static_cast<unsigned short>(bits)));
+  return wide;
+}
+
 // From memory to the compute type.
 template <class T>
 FB_INLINE auto widen(T x) {
   if constexpr (kSame<T, bf16>) {
     return __uint_as_float(u32{x.bits} << 16);
   } else if constexpr (kSame<T, f16>) {
-    float wide;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
-    return wide;
+    return widen_f16(x.bits);
   } else if constexpr (kSame<T, f8e5m2>) {
-    return widen(f16{static_cast<unsigned short>(x.bits << 8)});
+    return widen_f16(x.bits << 8);
   } else if constexpr (kSame<T, f8e4m3>) {
     u32 pair;
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<unsigned short>(x.bits)));
-    return widen(f16{static_cast<unsigned short>(pair)});
+    return widen_f16(pair);
   } else if constexpr (sizeof(T) < 4 && !kSame<T, bool>) {
     return i32{x};
   } else {
