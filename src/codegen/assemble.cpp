@@ -218,11 +218,13 @@ class Assembler {
     return kernel < candidates_.size() ? candidates_[kernel] : 0;
   }
 
-  // A kernel is known by its first candidate.
+  // A kernel is known by its first candidate, whatever ops it is named after.
   void add_template(const std::function<EmittedTemplate(int candidate)>& emit, KernelReport report) {
     EmittedTemplate emitted = emit(0);
+    std::string nameless = emitted.source;
+    nameless.erase(nameless.find(emitted.code.name + "("), emitted.code.name.size());
     const auto [known, is_new] =
-        numbers_.emplace(identity_of(emitted.source, emitted.code.parameters), static_cast<int>(emitted_.size()));
+        numbers_.emplace(identity_of(std::move(nameless), emitted.code.parameters), static_cast<int>(emitted_.size()));
     if (const int candidate = candidate_for(known->second); candidate != 0) emitted = emit(candidate);
     if (is_new) {
       if (logging(LogLevel::Decisions)) log(LogLevel::Decisions, concat(emitted.code.name, ": ", emitted.schedule));
