@@ -25,6 +25,8 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     COMBOS: {"backend": "inductor", "options": {"combo_kernels": True}},
     DYNAMIC: {"backend": "flyback", "dynamic": True},
     TRITON: {"backend": "flyback", "options": {"codegen": "triton"}},
+    "inductor-max-autotune": {"backend": "inductor", "mode": "max-autotune"},
+    "flyback-max-autotune": {"backend": "flyback", "mode": "max-autotune"},
     WARM: {"backend": "flyback"},
     DYNAMO_ALONE: {"backend": "eager"},
     "nothing": {"backend": _do_nothing},

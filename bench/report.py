@@ -3,6 +3,7 @@
 import argparse
 import json
 from pathlib import Path
+from types import ModuleType
 
 import chart
 import results
@@ -11,6 +12,7 @@ import targets
 import workloads
 from bundles import page as bundles_page
 from results import Graphs, Rows
+from templates import page as templates_page
 from triton_kernels import page as triton_page
 
 _BENCH = Path(__file__).resolve().parent
@@ -91,12 +93,12 @@ def _generated_triton_section(folder: Path) -> list[str]:
     return ["## Generated Triton", _machines(rows), verdicts, *failures, tables.speed(rows), tables.compile_time(rows)]
 
 
-def _triton_section(folder: Path) -> list[str]:
-    rows = results.read(folder / "triton-cuda.json", "cuda")
+def _section_of(page: ModuleType, title: str, path: Path) -> list[str]:
+    rows = results.read(path, "cuda")
     if not rows:
         return []
-    details = [block for title, text in triton_page.details(rows) for block in (f"### {title}", text)]
-    return ["## Triton kernels", _machines(rows), triton_page.verdicts(rows), *details]
+    details = [block for heading, text in page.details(rows) for block in (f"### {heading}", text)]
+    return [f"## {title}", _machines(rows), page.verdicts(rows), *details]
 
 
 def main() -> None:
@@ -122,9 +124,9 @@ def main() -> None:
     for device, timed in graphs.items():
         blocks.append(f"## Growth of compile time, {_TITLES[device]} target")
         blocks += [tables.markdown(targets.on_scaling(timed)), tables.scaling(timed)]
-    blocks += (
-        _generated_triton_section(given.results) + _bundle_sections(given.results) + _triton_section(given.results)
-    )
+    blocks += _section_of(templates_page, "Hopper's templates", given.results / "templates-cuda.json")
+    blocks += _generated_triton_section(given.results) + _bundle_sections(given.results)
+    blocks += _section_of(triton_page, "Triton kernels", given.results / "triton-cuda.json")
     given.page.write_text(head + "\n\n".join([_BEGIN, *blocks, _END]) + tail, encoding="utf-8")
 
 

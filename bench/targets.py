@@ -43,14 +43,14 @@ def each(what: str, values: Values, bound: float, at_most: bool) -> Record:
     }
 
 
-def _mean(what: str, values: Values, least: float) -> Record:
+def mean(what: str, values: Values, least: float) -> Record:
     known = _known(values)
-    mean = statistics.geometric_mean(known.values()) if known else None
+    found = statistics.geometric_mean(known.values()) if known else None
     return {
         "figure": what,
         "target": f"at least {least:g}",
-        "measured": "-" if mean is None else f"{mean:.3f}",
-        "result": _verdict(values, "**missed**" if mean is not None and mean < least else ""),
+        "measured": "-" if found is None else f"{found:.3f}",
+        "result": _verdict(values, "**missed**" if found is not None and found < least else ""),
     }
 
 
@@ -84,7 +84,7 @@ def _on_gpu(rows: Rows) -> list[Record]:
         _near_the_limit(rows),
         least("Each large memory-bound workload, speed over Inductor's", workloads.MEMORY_BOUND, 0.97),
         least("`linear_gelu`, speed over Inductor's", ["linear_gelu"], 0.85),
-        _mean("The sweep, geometric mean of speed over Inductor's", sweep, 1.2),
+        mean("The sweep, geometric mean of speed over Inductor's", sweep, 1.2),
         each("Each of the sweep, speed over Inductor's", sweep, 0.9, at_most=False),
         each("`many_rand`, launches", values_of(rows, ["many_rand"], results.launches), 1, at_most=True),
         least("`many_rand`, speed over Inductor's", ["many_rand"], 3),
@@ -100,7 +100,7 @@ def _on_cpu(rows: Rows) -> list[Record]:
     kernels = values_of(rows, workloads.LARGE, results.speedup_over_faster)
     models = values_of(rows, workloads.models(1), results.speedup)
     return [
-        _mean("Large kernel workloads, geometric mean of speed over the faster of eager and Inductor", kernels, 1.1),
+        mean("Large kernel workloads, geometric mean of speed over the faster of eager and Inductor", kernels, 1.1),
         each("Each large kernel workload, speed over the faster of the two", kernels, 0.95, at_most=False),
         each("Models at batch 1, speed over Inductor's", models, 0.97, at_most=False),
     ]
@@ -130,10 +130,8 @@ def on_generated_triton(rows: Rows) -> list[Record]:
     shares = values_of(rows, workloads.models_on("cuda"), lambda row: results.compile_share(row, backends.TRITON))
     small_models = speedups(workloads.models(1) + workloads.DECODE)
     return [
-        _mean(
-            "In Triton: kernel workloads, geometric mean of speed over Inductor's", speedups(workloads.KERNELS), 0.97
-        ),
-        _mean("The same, without the two that wait on launches", speedups(workloads.LARGE), 0.97),
+        mean("In Triton: kernel workloads, geometric mean of speed over Inductor's", speedups(workloads.KERNELS), 0.97),
+        mean("The same, without the two that wait on launches", speedups(workloads.LARGE), 0.97),
         each("In Triton: models at batch 1, decoding too, speed over Inductor's", small_models, 1.5, at_most=False),
         each("In Triton: compile time of each model, share of Inductor's", shares, 0.5, at_most=True),
     ]

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from probes import Call
 from results import Row
+from turns import Round, in_turns, on_gpu, on_host
 
 import flyback
 import flyback.triton as ft
 from flyback import overrides
 from flyback.triton import matmul
 from triton_kernels import kernels
-from triton_kernels.timing import Round, in_turns, on_gpu, on_host
 
 Rows = Iterator[tuple[str, Row]]
 

@@ -13,40 +13,40 @@ constexpr int kTmaAlignment = 16;  // bytes
 
 bool suits_tma(const TensorRef& tensor, const Program& program, const Specialiser& known) {
   return known.is_aligned(tensor.buffer) &&
-         std::ranges::all_of(byte_offsets_of(tensor.layout, program.buffers[tensor.buffer].dtype), [&](const Expr& bytes) {
-           return is_multiple(bytes, kTmaAlignment) || known.known_of(bytes).multiple_of_16;
-         });
-}
-
-// Roughly as the GPU counts them.
-double instructions_of(const Kernel& epilogue) {
-  double count = 3.0 * static_cast<double>(epilogue.writes.size());
-  for (const Instr& instr : epilogue.body) {
-    if (instr.kind == InstrKind::Random) count += 40;
-    if (instr.kind != InstrKind::Constant) count += instr.kind == InstrKind::Apply ? info(instr.op).cost : 1;
-  }
-  return count;
+         std::ranges::all_of(byte_offsets_of(tensor.layout, program.buffers[tensor.buffer].dtype),
+                             [&](const Expr& bytes) {
+                               return is_multiple(bytes, kTmaAlignment) || known.known_of(bytes).multiple_of_16;
+                             });
 }
 
 // Up to here the time is that of reading B, or of starting up.
-constexpr std::int64_t kFewRows = 256;
+constexpr std::int64_t kFewRows = 383;
+
+// Whether the runtime would give the library aligned parts of a product whose rows are odd, given that it has many.
+bool is_staggered(const Product& product) {
+  constexpr std::int64_t kFewestColumns = 4096;
+  const Layout& b = product.b.layout;
+  return b.sizes.size() == 2 && b.sizes[1].hint() >= kFewestColumns && !product.bias && b.strides[0] == 1 &&
+         product.a.layout.strides[1] == 1;
+}
 
 // As measured on an H100.
 double microseconds_without_template(const Task& task) {
   constexpr double kKernelStart = 1.5;
   constexpr double kProductsEach = 390e6;  // microsecond
   constexpr double kBytesEach = 2.8e6;
-  constexpr double kOddRows = 1.3;
+  constexpr double kOddRows = 4;  // which get its slowest kernels
   const Kernel& epilogue = *task.kernel();
   const auto results = static_cast<double>(epilogue.points(false).hint());
   const double result_bytes = 2 * results;
-  const double library_start = epilogue.axes[1].extent.hint() <= kFewRows ? 5.5 : 3.5;
+  const double library_start = epilogue.axes[kRowAxis].extent.hint() <= kFewRows ? 5.5 : 3.5;
   double total = 0;
   for (const Product& each : task.products) {
     const auto bytes = [](const TensorRef& x) { return 2.0 * static_cast<double>(product(x.layout.sizes).hint()); };
     const double products = results * static_cast<double>(each.a.layout.sizes.back().hint());
-    const double rows = is_multiple(epilogue.axes[2].extent, kTmaAlignment / 2) ? 1 : kOddRows;
-    total += library_start + rows * std::max(products / kProductsEach, (bytes(each.a) + bytes(each.b) + result_bytes) / kBytesEach);
+    const double rows = is_multiple(epilogue.axes[kColumnAxis].extent, kTmaAlignment / 2) ? 1 : kOddRows;
+    total += library_start +
+             rows * std::max(products / kProductsEach, (bytes(each.a) + bytes(each.b) + result_bytes) / kBytesEach);
   }
   if (epilogue.writes.back().buffer == task.products[0].out.buffer) return total;
   double moved = result_bytes * static_cast<double>(task.products.size());
@@ -57,7 +57,7 @@ double microseconds_without_template(const Task& task) {
 // Where a tile's rows would be scattered, a kernel that transposes through its own tiles is the quicker.
 bool runs_along_rows(const Kernel& epilogue) {
   return std::ranges::none_of(accesses_of(epilogue), [&](const Access& access) {
-    const std::optional<Expr> stride = stride_along(access.index, 2);
+    const std::optional<Expr> stride = stride_along(access.index, kColumnAxis);
     return stride && stride->hint() > 2 && access.bytes >= static_cast<double>(epilogue.points(false).hint());
   });
 }
@@ -71,6 +71,37 @@ const char* obstacle(const MatMul& product, const Program& program, const Specia
 }
 
 }  // namespace
+
+std::vector<bool> varies_by_row(const Kernel& epilogue) {
+  const Dependence dependence(epilogue);
+  std::vector<bool> varies;
+  for (const Instr& instr : epilogue.body) {
+    const bool has_row = (dependence.axes(static_cast<int>(varies.size())) & axis_bit(kRowAxis)) != 0;
+    // A product of one row has no such axis.
+    const bool follows_product = std::ranges::any_of(inputs_of(instr), [&](int input) { return varies[input]; });
+    varies.push_back(has_row || follows_product || instr.kind == InstrKind::Supplied);
+  }
+  return varies;
+}
+
+EpilogueCost cost_of_epilogue(const Kernel& epilogue) {
+  constexpr double kOfWrite = 3;
+  constexpr double kOfDraw = 40;
+  constexpr double kMostForFourVectors = 20;  // by registers, and by the time to build
+  const std::vector<bool> varies = varies_by_row(epilogue);
+  EpilogueCost cost{kOfWrite * static_cast<double>(epilogue.writes.size())};
+  for (std::size_t id = 0; id < varies.size(); ++id) {
+    const Instr& instr = epilogue.body[id];
+    cost.loads_columns |= !varies[id] && instr.kind == InstrKind::Load;
+    if (!varies[id]) continue;
+    cost.instructions += instr.kind == InstrKind::Apply    ? info(instr.op).cost
+                         : instr.kind == InstrKind::Random ? kOfDraw
+                                                           : 1;
+    cost.loads += instr.kind == InstrKind::Load ? 1 : 0;
+  }
+  if (cost.instructions > kMostForFourVectors || cost.loads > 1) cost.vectors_in_flight = 2;
+  return cost;
+}
 
 TmaMatrix as_tma_matrix(const Layout& layout, DType dtype) {
   const std::size_t last = layout.sizes.size() - 1;
@@ -103,7 +134,8 @@ std::optional<TensorRef> plain_store_of(const Task& task) {
     out.layout.strides.push_back(*stride);
     out.layout.offset = out.layout.offset - kernel.axis(axis) * *stride;
   }
-  const bool is_plain = write.storage == kernel.body[0].storage && out.layout.offset.is_size() && out.layout.strides.back() == 1;
+  const bool is_plain =
+      write.storage == kernel.body[0].storage && out.layout.offset.is_size() && out.layout.strides.back() == 1;
   return is_plain ? std::optional(out) : std::nullopt;
 }
 
@@ -119,8 +151,8 @@ ProductWork work_of(std::span<const Task> tasks, const Program& program, const S
   const auto typical = [](const Expr& size) { return std::max<std::int64_t>(size.hint(), 1); };
   ProductWork work;
   work.batches = typical(axes[0].extent);
-  work.rows = typical(axes[1].extent);
-  work.most_rows = axes[1].extent.range().high;
+  work.rows = typical(axes[kRowAxis].extent);
+  work.most_rows = axes[kRowAxis].extent.range().high;
   work.depth_bytes = typical(first.a.layout.sizes.back()) * bytes_of(dtype);
   work.across_a = as_tma_matrix(first.a.layout, dtype).is_transposed;
   work.across_b = !as_tma_matrix(first.b.layout, dtype).is_transposed;
@@ -133,9 +165,10 @@ ProductWork work_of(std::span<const Task> tasks, const Program& program, const S
   work.is_paired = tasks[0].products.size() == 2;
   for (const Task& task : tasks) {
     const Kernel& epilogue = *task.kernel();
-    work.columns.push_back(typical(epilogue.axes[2].extent));
+    work.columns.push_back(typical(epilogue.axes[kColumnAxis].extent));
     const std::optional<TensorRef> out = plain_store_of(task);
-    if (!out || !can_tma_store(*out, program, known)) work.instructions = std::max(work.instructions, instructions_of(epilogue));
+    const EpilogueCost cost = out && can_tma_store(*out, program, known) ? EpilogueCost{} : cost_of_epilogue(epilogue);
+    if (cost.instructions > work.epilogue.instructions) work.epilogue = cost;
     for (const Access& access : accesses_of(epilogue)) work.epilogue_bytes += access.bytes;
     work.calls_out |= std::ranges::count(epilogue.body, InstrKind::CheckIndex, &Instr::kind) > 0;
   }
@@ -152,10 +185,12 @@ ProductRules hopper_rules(const Program& program, const Specialiser& known, cons
     if (!runs_along_rows(*tasks[0].kernel())) return false;
     double otherwise = 0;
     for (const Task& task : tasks) otherwise += microseconds_without_template(task);
-    // With nothing to fuse, the library is as quick on many rows, and needs no build.
     const ProductWork work = work_of(tasks, program, known);
-    const bool is_alone = tasks.size() == 1 && tasks[0].kernel()->writes.back().buffer == tasks[0].products[0].out.buffer;
-    if (is_alone && work.instructions == 0 && work.rows > kFewRows) return false;
+    const bool is_alone =
+        tasks.size() == 1 && tasks[0].kernel()->writes.back().buffer == tasks[0].products[0].out.buffer;
+    // With nothing to fuse, the library is as quick on many rows, and needs no build.
+    if (is_alone && work.rows > kFewRows && (work.epilogue.instructions == 0 || is_staggered(tasks[0].products[0])))
+      return false;
     return schedules_for_product(work, target).front().microseconds < otherwise;
   };
   rules.are_alike = [&](const MatMul& first, const MatMul& second) {

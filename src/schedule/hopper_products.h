@@ -5,12 +5,21 @@
 #include <span>
 #include <string>
 
+#include "ops/templates.h"
 #include "schedule/epilogues.h"
 #include "schedule/product_schedule.h"
 #include "schedule/specialise.h"
-#include "ops/templates.h"
 
 namespace flyback {
+
+// An epilogue's first axis is the batch.
+inline constexpr int kRowAxis = 1;
+inline constexpr int kColumnAxis = 2;
+
+// By instruction. The others are computed once for many rows.
+std::vector<bool> varies_by_row(const Kernel& epilogue);
+
+EpilogueCost cost_of_epilogue(const Kernel& epilogue);
 
 // A batch of matrices as TMA sees it: rows of contiguous elements.
 struct TmaMatrix {

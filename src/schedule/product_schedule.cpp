@@ -23,6 +23,7 @@ constexpr double kSharedBytes = 220;    // that a multiprocessor's tensor cores 
 constexpr double kMemoryBytes = 2950;
 constexpr double kMemoryLatency = 1400;  // under load
 constexpr double kInstructions = 190;    // of single threads, on a multiprocessor
+constexpr double kLoadTime = 700;
 constexpr double kPromotionTime = 30;
 constexpr double kClusterTime = 400;
 constexpr double kBytesBetweenBlocks = 30;
@@ -36,7 +37,7 @@ class Estimator {
   // Fills in all but the first four fields. False if the schedule cannot be had.
   bool complete(ProductSchedule& s) const {
     if (w_.across_b && width(s) % 64 != 0) return false;
-    if (w_.promotes && s.columns > (w_.instructions == 0 && s.rows == 128 ? 192 : 128)) return false;
+    if (w_.promotes && s.columns > (w_.epilogue.instructions == 0 && s.rows == 128 ? 192 : 128)) return false;
     if (s.split > 1 && (s.sharers > 1 || w_.is_grouped || s.split > steps())) return false;
     if (s.sharers > 1 && (w_.rows <= (w_.is_grouped ? 4 : 1) * s.rows || s.rows < 128)) return false;
     s.loaded_rows = s.rows;
@@ -44,7 +45,8 @@ class Estimator {
     const bool is_small = s.rows == 64 && s.columns <= 128 && !w_.promotes;
     s.resident = is_small ? 2 : 1;
     // An instruction must fit in the registers that a thread starts with, which a fourth warpgroup cuts to 128.
-    s.finishers = s.rows == 128 && s.columns <= 192 && w_.instructions > 0 && !w_.calls_out && !w_.promotes ? 7 : 3;
+    s.finishers =
+        s.rows == 128 && s.columns <= 192 && w_.epilogue.instructions > 0 && !w_.calls_out && !w_.promotes ? 7 : 3;
     if (s.finishers == 7 && s.columns > 128) {
       s.multiplier_registers = 168;
       s.helper_registers = 88;
@@ -88,8 +90,12 @@ class Estimator {
     const double step = busy * (s.sharers > 1 ? 0.99 : 1) + (w_.promotes ? kPromotionTime : 0);
     // With few rows, B comes from memory and not from L2.
     const double latency = std::max(kLeastStepTime, w_.rows <= 256 ? kMemoryLatency / s.stages : 0);
-    const double epilogue = s.loaded_rows * width(s) * std::max(w_.instructions, 2.0) / kInstructions;
-    const double tile = std::max(own_steps * step + 100 + s.columns + epilogue / 4, epilogue * (s.finishers > 3 ? 1.4 : 2.2));
+    const double epilogue = s.loaded_rows * width(s) * std::max(w_.epilogue.instructions, 2.0) / kInstructions;
+    const double rounds =
+        std::ceil(s.loaded_rows * width(s) / (8.0 * 32 * s.finishers * w_.epilogue.vectors_in_flight));
+    const double waits = (w_.epilogue.loads > 0 ? rounds : 0) + (w_.epilogue.loads_columns ? 1 : 0);
+    const double finishing = epilogue * (s.finishers > 3 ? 1.4 : 2.2) + waits * kLoadTime / s.resident;
+    const double tile = std::max(own_steps * step + 100 + s.columns + epilogue / 2, finishing);
     const double multiplying = std::max(waves * tile, std::ceil(waves / s.resident) * own_steps * latency);
     const double bytes = static_cast<double>(w_.batches * w_.depth_bytes * (columns + w_.rows)) + w_.epilogue_bytes;
     const double joining = waves * (s.split - 1) * s.loaded_rows * s.columns * 4 / kBytesBetweenBlocks;

@@ -9,6 +9,13 @@
 
 namespace flyback {
 
+struct EpilogueCost {
+  double instructions = 0;     // for each result, roughly as the GPU counts them; 0 if TMA stores the tile
+  int loads = 0;               // that each row waits for
+  bool loads_columns = false;  // once for each tile
+  int vectors_in_flight = 4;   // of a thread
+};
+
 // One launch, at typical sizes.
 struct ProductWork {
   std::int64_t batches = 1;
@@ -21,7 +28,7 @@ struct ProductWork {
   bool is_paired = false;
   bool is_grouped = false;
   bool promotes = false;
-  double instructions = 0;    // of the epilogue, for each result; 0 if TMA stores the tile
+  EpilogueCost epilogue;      // the heaviest part's
   double epilogue_bytes = 0;  // that all the parts write, and read besides the operands
   bool calls_out = false;     // the epilogue may assert, and a kernel with such a call cannot trade registers
 };

@@ -51,7 +51,9 @@ class TestWhatIsBuilt:
         (found,) = schedules(attention(is_causal=True), *heads(1, 40, 40, 64, device="cpu"), target="sm_90")
         assert found.startswith("attention, wgmma")
 
-    @pytest.mark.parametrize(("name", "words"), [("alibi", "score_mod, mask_mod, listed blocks"), ("soft_cap", "score_mod")])
+    @pytest.mark.parametrize(
+        ("name", "words"), [("alibi", "score_mod, mask_mod, listed blocks"), ("soft_cap", "score_mod")]
+    )
     def test_flex_attention_is_one_kernel(self, name, words):
         tensors = heads(1, 40, 40, 128, device="cpu")
         (found,) = schedules(flex(name, tensors), *tensors, target="sm_90", options=None)
@@ -69,7 +71,9 @@ class TestWhatIsBuilt:
 class TestValuesCUDA:
     @pytest.mark.parametrize("is_causal", [False, True])
     @pytest.mark.parametrize("depth", [64, 128])
-    @pytest.mark.parametrize(("batch", "length", "dtype"), [(1, 17, F16), (2, 129, BF16), (9, 1000, F16), (150, 384, BF16)])
+    @pytest.mark.parametrize(
+        ("batch", "length", "dtype"), [(1, 17, F16), (2, 129, BF16), (9, 1000, F16), (150, 384, BF16)]
+    )
     def test_lengths(self, batch, length, dtype, depth, is_causal):
         check(attention(is_causal=is_causal), heads(batch, length, length, depth, dtype=dtype), launches=1, ulps=ULPS)
 
@@ -101,7 +105,10 @@ class TestValuesCUDA:
     @pytest.mark.parametrize("is_causal", [False, True])
     def test_the_librarys_backward_follows_it(self, is_causal):
         tensors = [tensor.requires_grad_() for tensor in heads(2, 320, 320, 64)]
-        assert any("wgmma" in kernel.schedule for kernel in flyback.explain(attention(is_causal=is_causal), *tensors, options=ALWAYS).kernels)
+        assert any(
+            "wgmma" in kernel.schedule
+            for kernel in flyback.explain(attention(is_causal=is_causal), *tensors, options=ALWAYS).kernels
+        )
         assert_compiles(attention(is_causal=is_causal), *tensors, grad=True, options=ALWAYS)
 
     @pytest.mark.parametrize("name", variants(1, "cpu"))

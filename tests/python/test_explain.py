@@ -61,7 +61,7 @@ class TestTargets:
         if torch.version.cuda is None:
             pytest.skip("this build of PyTorch brings no NVRTC")
         results = []
-        x, w = torch.randn(8, 64, dtype=torch.bfloat16), torch.randn(64, 64, dtype=torch.bfloat16)
+        x, w = torch.randn(400, 64, dtype=torch.bfloat16), torch.randn(64, 64, dtype=torch.bfloat16)
         with counting() as counts:
             report = flyback.explain(lambda: results.append(F.layer_norm(x @ w, [64]).tanh()), target=target)
         (kernel,) = report.kernels

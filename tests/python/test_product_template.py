@@ -33,6 +33,10 @@ def residuals(x, w):
     return (hidden @ w * 0.125 + hidden) @ w.t()
 
 
+def normalised(x, w, mean, variance, residual):
+    return (F.batch_norm(F.linear(x, w), mean, variance.abs() + 1, mean, variance) + residual).relu()
+
+
 def gathered(x, w, table):
     return F.linear(x, w) + table[(x[:, 0] > 0).long()]
 
@@ -49,8 +53,10 @@ def fused(m, n, k):
         "crossed_swiglu": (lambda x, a, b: F.silu(x @ a) * (x @ b), [x, (k, n), (k, n)], 1, "gated pair"),
         "query_key_value": (query_key_value, [x, w, (40, k), (264, k), (n,)], 1, "3 products"),
         "residuals": (residuals, [x, (k, k)], 3, "wgmma"),
+        "normalised": (normalised, [x, w, (n,), (n,), (m, n)], 1, "wgmma"),
+        "odd_gate": (lambda x, w, g: F.linear(x, w) * g.exp(), [x, (n + 3, k), (n + 3,)], 1, "wgmma"),
         "gathered": (gathered, [x, w, (2, n)], 1, "wgmma"),
-        "odd_columns": (lambda x, w, b: F.linear(x, w, b), [x, (n + 1, k), (n + 1,)], 1, "wgmma"),
+        "odd_columns": (F.linear, [x, (n + 1, k), (n + 1,)], 1, "wgmma"),
         "padded_rows": (lambda x, w: F.pad(F.linear(x, w), (8, 0)), [x, w], None, "wgmma"),
     }
 
@@ -112,7 +118,9 @@ class TestWhatIsBuilt:
 @needs_hopper
 class TestValuesCUDA:
     @pytest.mark.parametrize("dtype", [BF16, F16])
-    @pytest.mark.parametrize("sizes", [(8, 8, 8), (24, 4104, 1032), (136, 264, 2056), (1000, 1512, 200), (3000, 4104, 328)])
+    @pytest.mark.parametrize(
+        "sizes", [(8, 8, 8), (24, 4104, 1032), (136, 264, 2056), (1000, 1512, 200), (3000, 4104, 328)]
+    )
     def test_either_operand_transposed(self, sizes, dtype):
         def fn(*matrices):
             a, at, b, bt = (matrices[k::4] for k in range(4))
@@ -130,17 +138,28 @@ class TestValuesCUDA:
 
     def test_batches(self):
         def fn(a, b, one):
-            return a @ b.mT, (a.mT @ a).relu(), torch.bmm(one.expand(len(b), -1, -1), b.mT), torch.baddbmm(a[..., :1], a, b.mT)
+            return (
+                a @ b.mT,
+                (a.mT @ a).relu(),
+                torch.bmm(one.expand(len(b), -1, -1), b.mT),
+                torch.baddbmm(a[..., :1], a, b.mT),
+            )
 
         check(fn, randn((37, 136, 72), (37, 200, 72), (1, 17, 72)), ulps=3)
 
     def test_sizes_that_change(self):
-        calls = [randn((m, k), (n, k), (n,)) for m, n, k in [(900, 528, 256), (2, 16, 16), (64, 32, 2048), (65, 48, 80), (768, 64, 32), (769, 4096, 64)]]
+        calls = [
+            randn((m, k), (n, k), (n,))
+            for m, n, k in [(900, 528, 256), (2, 16, 16), (64, 32, 2048), (65, 48, 80), (768, 64, 32), (769, 4096, 64)]
+        ]
         check(lambda x, w, b: F.linear(x, w, b).relu(), *calls, dynamic=True)
 
     def test_operands_that_lose_their_alignment_go_to_the_library(self):
         fn = lambda x, w: (x @ w).relu()
-        (memory, w), compiled = randn((130 * 72 + 1,), (64, 64)), torch.compile(fn, backend="flyback", options=ALWAYS, dynamic=True)
+        (memory, w), compiled = (
+            randn((130 * 72 + 1,), (64, 64)),
+            torch.compile(fn, backend="flyback", options=ALWAYS, dynamic=True),
+        )
         for start, stride in (0, 72), (1, 72), (0, 65), (0, 72):
             x = memory.as_strided((130, 64), (stride, 1), start)
             assert_near(compiled(x, w), in_float64(fn, x, w))
@@ -168,7 +187,9 @@ class TestValuesCUDA:
             kept += randn((40, 64))
             kept.append(compiled(kept[-1], w))
         assert flyback.stats()["graph_replays"] > before
-        plain = torch.compile(lambda x, w: fn(x, w), backend="flyback", options=ALWAYS | {"mode": "max-autotune-no-cudagraphs"})
+        plain = torch.compile(
+            lambda x, w: fn(x, w), backend="flyback", options=ALWAYS | {"mode": "max-autotune-no-cudagraphs"}
+        )
         assert all(torch.equal(plain(x, w), y) for x, y in zip(kept[::2], kept[1::2], strict=True))
 
     @pytest.mark.parametrize("sizes", [(5, 16, 16), (333, 528, 1040), (2100, 4112, 272)])
@@ -178,7 +199,14 @@ class TestValuesCUDA:
         (a, b), (bias,) = randn((m, k), (n, k), dtype=E4M3), randn((n,))
         rows, columns, one = randn((m, 1), (1, n), (), dtype=F32)
         check(scaled(fast), [a, b, rows, columns, bias], exact=exactly_scaled, words="float8", launches=1, ulps=4)
-        check(scaled(fast), [a.float().to(E5M2), b, one, one + 2], exact=exactly_scaled, words="float8", launches=1, ulps=4)
+        check(
+            scaled(fast),
+            [a.float().to(E5M2), b, one, one + 2],
+            exact=exactly_scaled,
+            words="float8",
+            launches=1,
+            ulps=4,
+        )
 
     @pytest.mark.parametrize("dtype", [E4M3, E5M2])
     def test_conversions_of_float8_are_exact(self, dtype):
@@ -193,7 +221,12 @@ class TestValuesCUDA:
     def test_groups(self, rows):
         ends = torch.tensor(rows, device="cuda").cumsum(0).int()
         a, b, crossed = randn((sum(rows), 144), (len(rows), 272, 144), (len(rows), 144, 272))
-        check(lambda a, b, ends: torch._grouped_mm(a, b.mT, ends), [a, b, ends], exact=lambda a, b, ends: by_groups(a, b.mT, ends), words="grouped")
+        check(
+            lambda a, b, ends: torch._grouped_mm(a, b.mT, ends),
+            [a, b, ends],
+            exact=lambda a, b, ends: by_groups(a, b.mT, ends),
+            words="grouped",
+        )
         check(torch._grouped_mm, [a, crossed, ends], exact=by_groups, words="grouped")
         check(
             lambda a, b, x, y, ends: torch._scaled_grouped_mm(a, b.mT, x, y, ends, out_dtype=BF16),
@@ -207,11 +240,22 @@ class TestValuesCUDA:
         class Model(torch.nn.Module):
             def forward(self, x, gate, up, down, scale, ends):
                 hidden = swiglu(x, gate, up)
-                return hidden, scaled()(x.to(E4M3), down, scale, scale), torch._grouped_mm(x, torch.stack([gate, up]).mT, ends)
+                return (
+                    hidden,
+                    scaled()(x.to(E4M3), down, scale, scale),
+                    torch._grouped_mm(x, torch.stack([gate, up]).mT, ends),
+                )
 
         def arguments(rows):
             x, gate, up = (it / 8 for it in randn((rows, 512), (1024, 512), (1024, 512)))
-            return x, gate, up, up.to(E4M3), torch.tensor(0.5, device="cuda"), torch.tensor([1, rows], device="cuda").int()
+            return (
+                x,
+                gate,
+                up,
+                up.to(E4M3),
+                torch.tensor(0.5, device="cuda"),
+                torch.tensor([1, rows], device="cuda").int(),
+            )
 
         path, shapes = tmp_path / "m.flyback", [{0: torch.export.Dim.DYNAMIC}, *[None] * 5]
         flyback.export(Model(), arguments(2048), path, dynamic_shapes=shapes)

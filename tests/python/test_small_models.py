@@ -55,6 +55,9 @@ def product_inputs(device, dtype, rows):
     return randn(device, dtype, (1, 256), (rows, 256), (16411, 256), (16411,), (256, 300))
 
 
+NO_TEMPLATES = {"codegen": "cuda", "templates": "never"}
+
+
 def library_ops(fn, *args, **options):
     report = flyback.explain(fn, *args, **options)
     assert not report.fallbacks
@@ -127,7 +130,7 @@ class TestOnGpu:
     @dtypes(torch.float16, torch.bfloat16)
     def test_convolutions_as_products(self, device, dtype):
         args = convolution_inputs(device, dtype)
-        assert library_ops(convolutions, *args, options={"codegen": "cuda"}) == [("convolution", "cuBLASLt")] * 3
+        assert library_ops(convolutions, *args, options=NO_TEMPLATES) == [("convolution", "cuBLASLt")] * 3
         assert_matches_float64(convolutions, *args)
 
     def test_convolutions_go_straight_to_cudnn_unless_pytorch_is_told_otherwise(self, device):
@@ -173,4 +176,4 @@ def test_small_convolutions_and_odd_products_become_aligned_products():
 
     args = convolution_inputs("cpu", torch.bfloat16), product_inputs("cpu", torch.bfloat16, 3)
     expected = ["convolution"] * 3 + ["mm"] * 2 + ["addmm"] * 2
-    assert library_ops(fn, *args, target="sm_90") == [(op, "cuBLASLt") for op in expected]
+    assert library_ops(fn, *args, target="sm_90", options=NO_TEMPLATES) == [(op, "cuBLASLt") for op in expected]

@@ -29,7 +29,7 @@ struct Variation {
 
 class AttentionWriter {
  public:
-  // A block mask needs tiles of 128 queries.
+  // Taller tiles would see more of what a mask hides.
   AttentionWriter(const FusedAttention& x, const Program& program, const Target& target, bool may_be_taller)
       : call(emitted_, program.buffers),
         x_(x),
@@ -40,15 +40,14 @@ class AttentionWriter {
         width_(padded(x.value.layout.sizes[3])) {
     emitted_.code.needs.starts_early = true;
     // Narrow heads have more exponentials for each product, and a third warpgroup hides them better.
-    if (may_be_taller && width_ == 64 && waves(3) * 3 * 0.88 < waves(2) * 2) groups_ = 3;
+    if (may_be_taller && width_ == 64 && 0.88 * duration(3) < duration(2)) groups_ = 3;
   }
 
   [[nodiscard]] int rows() const { return 64 * groups_; }
 
   EmittedTemplate write(const std::string& name, const Variation& variation, const std::string& functions) && {
     const int stages = depth_ + width_ > 128 ? 2 : 4;
-    const int shared_bytes =
-        (rows() + stages * kBlockKeys) * (depth_ + width_) * 2 + (2 * stages + groups_ + 1) * 16;
+    const int shared_bytes = (rows() + stages * kBlockKeys) * (depth_ + width_) * 2 + (2 * stages + groups_ + 1) * 16;
     const int threads = 128 * (groups_ + 1);
     emitted_.schedule = concat("attention, wgmma, ", rows(), " queries a tile", variation.words);
 
@@ -60,8 +59,8 @@ class AttentionWriter {
               variation.keeps.empty() ? "true" : variation.keeps, "; };");
     body.line("using Rules = fb::Rules<", variation.score.empty() && x_.scale > 0 ? "false" : "true",
               ", decltype(score), decltype(keeps)>;");
-    body.line("using Attention = fb::HopperAttention<", call.type_of(x_.query), ", ", depth_, ", ", width_, ", ", groups_,
-              ", ", stages, ", ", variation.keys_type, ", Rules>;");
+    body.line("using Attention = fb::HopperAttention<", call.type_of(x_.query), ", ", depth_, ", ", width_, ", ",
+              groups_, ", ", stages, ", ", variation.keys_type, ", Rules>;");
     body.line("static_assert(Attention::kThreads == ", threads, " && Attention::kSharedBytes == ", shared_bytes, ");");
     body.open("const Attention attention");
     for (const std::string& field : fields(variation)) body.line(field, ",");
@@ -93,11 +92,9 @@ class AttentionWriter {
     return sizes[0] * sizes[1] * ceil_div(sizes[2], 64 * groups);
   }
 
-  // Uneven tiles fill each other's gaps.
-  [[nodiscard]] double waves(int groups) const {
-    const Expr count = tiles(groups);
-    const auto whole = static_cast<double>(ceil_div(count.hint(), target_.multiprocessors).constant());
-    return x_.is_causal ? std::max(1.0 * static_cast<double>(count.hint()) / target_.multiprocessors, 1.0) : whole;
+  // In the time of one warpgroup's tile.
+  [[nodiscard]] double duration(int groups) const {
+    return static_cast<double>(groups * ceil_div(tiles(groups).hint(), target_.multiprocessors).constant());
   }
 
   std::string heads(const char* name, const TensorRef& tensor, int box_rows, bool is_written = false) {
@@ -108,8 +105,8 @@ class AttentionWriter {
       if (strides[dim] == 0) sizes[dim] = 1;
       if (sizes[dim] == 1) strides[dim] = kAnyStride;
     }
-    return concat('{', call.map(name, tensor, sizes, strides, box_rows, 64, is_written), sizes[0] == 1 ? ", false" : ", true",
-                  sizes[1] == 1 ? ", false}" : ", true}");
+    return concat('{', call.map(name, tensor, sizes, strides, box_rows, 64, is_written),
+                  sizes[0] == 1 ? ", false" : ", true", sizes[1] == 1 ? ", false}" : ", true}");
   }
 
   std::string row_results(const char* name, int buffer, double factor) {
@@ -143,8 +140,8 @@ class AttentionWriter {
 };
 
 // Writes the function, and returns a call of it.
-std::string write_function(CodeWriter& code, TemplateCall& call, const std::string& name, Kernel kernel, bool takes_score,
-                           const Specialiser& known) {
+std::string write_function(CodeWriter& code, TemplateCall& call, const std::string& name, Kernel kernel,
+                           bool takes_score, const Specialiser& known) {
   const Specialised function = known.keeping_axes(std::move(kernel));
   const int result = function.kernel.writes[0].value;
   std::vector<std::string> given{"batch", "head", "query", "key"};
@@ -176,16 +173,18 @@ std::string block_table(TemplateCall& call, const char* name, const std::optiona
   layout.strides.resize(4, 0);
   const std::string data = call.pointer(name, *table);
   const std::string sizes = call.extents(layout.sizes);
-  return concat('{', data, ", ", sizes, ", ", join(layout.strides, ", ", [&](const Expr& x) { return call.size(x); }), '}');
+  return concat('{', data, ", ", sizes, ", ", join(layout.strides, ", ", [&](const Expr& x) { return call.size(x); }),
+                '}');
 }
 
 }  // namespace
 }  // namespace cuda
 
 EmittedTemplate emit_hopper_attention(const FusedAttention& attention, const Program& program, const Target& target) {
-  cuda::AttentionWriter writer(attention, program, target, !attention.mask);
+  cuda::AttentionWriter writer(attention, program, target, !attention.mask && !attention.is_causal);
   cuda::TemplateCall& call = writer.call;
-  cuda::Variation variation{concat("fb::DenseKeys<", writer.rows(), ", fb::Masked::", attention.is_causal ? "Later>" : "None>")};
+  cuda::Variation variation{
+      concat("fb::DenseKeys<", writer.rows(), ", fb::Masked::", attention.is_causal ? "Later>" : "None>")};
   variation.words = concat(attention.is_causal ? ", causal" : "", attention.mask ? ", masked" : "");
   if (attention.is_causal) variation.keeps = "key <= query";
   if (const std::optional<TensorRef>& mask = attention.mask) {
@@ -214,8 +213,10 @@ EmittedTemplate emit_hopper_attention(const FlexAttention& attention, const Prog
     variation.keys = concat('{', join(tables), ", ", blocks->rows, ", ", blocks->keys / cuda::kBlockKeys, '}');
   }
   CodeWriter functions;
-  if (attention.score_mod) variation.score = cuda::write_function(functions, call, "score_mod", *attention.score_mod, true, known);
-  if (attention.mask_mod) variation.keeps = cuda::write_function(functions, call, "mask_mod", *attention.mask_mod, false, known);
+  if (attention.score_mod)
+    variation.score = cuda::write_function(functions, call, "score_mod", *attention.score_mod, true, known);
+  if (attention.mask_mod)
+    variation.keeps = cuda::write_function(functions, call, "mask_mod", *attention.mask_mod, false, known);
   if (reports_faults) variation.fault_word = call.fault_word();
   variation.words = concat(attention.score_mod ? ", score_mod" : "", attention.mask_mod ? ", mask_mod" : "",
                            attention.blocks ? ", listed blocks" : "");

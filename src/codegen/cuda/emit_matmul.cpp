@@ -3,19 +3,16 @@
 #include <algorithm>
 #include <array>
 #include <limits>
-#include <numeric>
 #include <utility>
 
 #include "codegen/cuda/draws.h"
-#include "codegen/cuda/region.h"
-#include "codegen/cuda/signature.h"
+#include "codegen/cuda/emit_epilogue.h"
 #include "schedule/hopper_products.h"
 
 namespace flyback {
 namespace cuda {
 namespace {
 
-constexpr int kColumnAxis = 2;
 constexpr int kStepBytes = 128;
 
 // Where the ranges of a dynamic number of rows end, and a number that is typical of each.
@@ -24,46 +21,6 @@ struct RowRange {
   std::int64_t typical;
 };
 constexpr std::array<RowRange, 3> kRowRanges{{{64, 16}, {768, 256}, {std::numeric_limits<std::int64_t>::max(), 4096}}};
-
-// Single elements, side by side in a warp, serve rows that vectors cannot.
-CudaSchedule schedule_of(const Specialised& epilogue) {
-  const Kernel& kernel = epilogue.kernel;
-  const Lanes vectors(kernel, kColumnAxis, kMostLanes);
-  const bool takes_vectors = is_multiple(kernel.axes[kColumnAxis].extent, kMostLanes) &&
-                             std::ranges::all_of(kernel.writes, [&](const Write& write) {
-                               return vector_piece(vectors, epilogue.parameters[write.buffer], write.index) > 0;
-                             });
-  const bool is_light = kernel.body.size() <= 6;
-  CudaSchedule s;
-  s.kernel = kernel;
-  s.vector_axis = kColumnAxis;
-  s.lanes = takes_vectors ? kMostLanes : 1;
-  s.unroll = (takes_vectors ? 2 : 4) * (is_light ? 2 : 1);
-  return s;
-}
-
-void write_epilogue(CodeWriter& code, const std::string& name, const Specialised& epilogue) {
-  const CudaSchedule s = schedule_of(epilogue);
-  std::vector<std::string> formals = declare(epilogue.parameters, false);
-  formals.insert(formals.begin(), "const Product::Staged& tile");
-  code.line();
-  code.open("FB_INLINE void ", name, "(", join(formals), ")");
-  name_sizes(code, epilogue.parameters);
-  open_streams(code, s.kernel);
-  code.line("constexpr int U = ", s.unroll, ", V = ", s.lanes, ";");
-  code.line("#pragma unroll 1");
-  code.open("for (int first = tile.worker; first < tile.vectors<V>(); first += U * tile.workers)");
-  code.line("const auto [i0, i1, i2, live, products] = tile.points<index, U, V>(first);");
-  Divisors divisors(false);
-  RegionWriter writer(code, s, epilogue.parameters, divisors);
-  writer.supply([](int number) { return concat("products[", number, "]"); }, true);
-  Work work;
-  work.writes.resize(s.kernel.writes.size());
-  std::iota(work.writes.begin(), work.writes.end(), 0);
-  writer.write({true, s.lanes > 1, "live[u]", false, {}}, work);
-  code.close();
-  code.close();
-}
 
 class MatmulWriter {
  public:
@@ -106,7 +63,8 @@ class MatmulWriter {
     CodeWriter head;
     head.line("// ", emitted_.schedule);
     head.line("#include \"flyback/matmul.cuh\"");
-    if (std::ranges::any_of(parts_.epilogues, has_draws, &Specialised::kernel)) head.line("#include \"flyback/random.cuh\"");
+    if (std::ranges::any_of(parts_.epilogues, has_draws, &Specialised::kernel))
+      head.line("#include \"flyback/random.cuh\"");
     head.line();
     write_tiling(head);
     emitted_.source = concat(head.text(), functions.text(), "\nextern \"C\" __global__ void __launch_bounds__(",
@@ -117,20 +75,23 @@ class MatmulWriter {
  private:
   [[nodiscard]] int width() const { return work_.is_paired ? s_.columns / 2 : s_.columns; }
   [[nodiscard]] DType dtype_of(const TensorRef& tensor) const { return program_.buffers[tensor.buffer].dtype; }
-  [[nodiscard]] TmaMatrix matrix(const TensorRef& tensor) const { return as_tma_matrix(tensor.layout, dtype_of(tensor)); }
+  [[nodiscard]] TmaMatrix matrix(const TensorRef& tensor) const {
+    return as_tma_matrix(tensor.layout, dtype_of(tensor));
+  }
 
   [[nodiscard]] Expr batches() const { return work_.is_grouped ? first_.b.layout.sizes[0] : axes_[0].extent; }
 
   [[nodiscard]] std::string describe() const {
-    const Interval all = axes_[1].extent.range();
-    return concat(s_, work_.is_paired ? ", a gated pair" : "", first_.scales_a ? ", float8" : "", work_.is_grouped ? ", grouped" : "",
+    const Interval all = axes_[kRowAxis].extent.range();
+    return concat(s_, work_.is_paired ? ", a gated pair" : "", first_.scales_a ? ", float8" : "",
+                  work_.is_grouped ? ", grouped" : "",
                   parts_.tasks.size() > 1 ? concat(", ", parts_.tasks.size(), " products") : "",
                   range_.low > all.low ? concat(", from ", range_.low, " rows") : "",
                   range_.high < all.high ? concat(", up to ", range_.high, " rows") : "");
   }
 
   [[nodiscard]] Expr blocks(const Target& target) const {
-    const Expr& rows = axes_[1].extent;
+    const Expr& rows = axes_[kRowAxis].extent;
     Expr across;
     for (const Task& task : parts_.tasks) across += ceil_div(task.kernel()->axes[kColumnAxis].extent, width());
     const Expr down = ceil_div(rows, s_.rows * s_.sharers);
@@ -142,7 +103,8 @@ class MatmulWriter {
     return turns * s_.sharers * s_.split;
   }
 
-  std::string map(const std::string& name, const TensorRef& tensor, int box_rows, int box_columns, bool is_written = false) {
+  std::string map(const std::string& name, const TensorRef& tensor, int box_rows, int box_columns,
+                  bool is_written = false) {
     const TmaMatrix x = matrix(tensor);
     return call_.map(name, tensor, {1, x.batches, x.rows, x.columns}, {x.batch_stride, x.batch_stride, x.row_stride},
                      box_rows, box_columns, is_written);
@@ -159,7 +121,7 @@ class MatmulWriter {
 
   void write_left(CodeWriter& code) {
     std::vector<std::string> fields{operand("a", first_.a, work_.across_a, s_.loaded_rows),
-                                    call_.extents({batches(), axes_[1].extent, first_.a.layout.sizes.back()})};
+                                    call_.extents({batches(), axes_[kRowAxis].extent, first_.a.layout.sizes.back()})};
     if (!first_.has_library()) {
       fields.push_back(pointer_or_null("scales_a", first_.scales_a));
       fields.push_back(pointer_or_null("group_ends", first_.group_ends));
@@ -231,11 +193,13 @@ class MatmulWriter {
     flag("kGrouped", work_.is_grouped);
     flag("kPromotes", work_.promotes);
     if (first_.scales_a) {
-      code.line("static constexpr fb::Scales kScales = fb::Scales::", first_.scales_a->layout.sizes.empty() ? "OfTensors;" : "OfRows;");
+      code.line("static constexpr fb::Scales kScales = fb::Scales::",
+                first_.scales_a->layout.sizes.empty() ? "OfTensors;" : "OfRows;");
     }
     code.close(";");
     code.line("using Product = fb::Matmul<Tiling>;");
-    code.line("static_assert(Product::kThreads == ", s_.threads(), " && Product::kSharedBytes == ", s_.shared_bytes(), ");");
+    code.line("static_assert(Product::kThreads == ", s_.threads(), " && Product::kSharedBytes == ", s_.shared_bytes(),
+              ");");
   }
 
   const ProductParts& parts_;
@@ -255,7 +219,7 @@ class MatmulWriter {
 }  // namespace cuda
 
 std::vector<Interval> ranges_of_rows(const Task& task) {
-  Interval left = task.kernel()->axes[1].extent.range();
+  Interval left = task.kernel()->axes[kRowAxis].extent.range();
   if (task.products[0].group_ends) return {left};
   std::vector<Interval> ranges;
   for (const auto& [last, typical] : cuda::kRowRanges) {

@@ -143,9 +143,11 @@ struct ListedKeys {
     FB_METHOD KeyBlock operator[](int number) const {
       const bool is_partial = number < partial_count;
       const int entry = (is_partial ? number : number - partial_count) / lists.mask_blocks;
-      const int listed = is_partial ? partial[entry * lists.partial.entry_stride] : full[entry * lists.full.entry_stride];
+      const int listed =
+          is_partial ? partial[entry * lists.partial.entry_stride] : full[entry * lists.full.entry_stride];
       const int last = (keys - 1) / kBlockKeys / lists.mask_blocks;
-      const int left = (index_min(index_max(listed, 0), last) * lists.mask_blocks + number % lists.mask_blocks) * kBlockKeys;
+      const int left =
+          (index_min(index_max(listed, 0), last) * lists.mask_blocks + number % lists.mask_blocks) * kBlockKeys;
       return {left, is_partial || left + kBlockKeys > keys};
     }
   };
@@ -155,12 +157,15 @@ struct ListedKeys {
   FB_METHOD OfTile of(const QueryTile& tile, const AttentionSizes& sizes) const {
     const auto count = [&](const BlockTable& counts, int entries) {
       if (counts.data == nullptr) return 0;
-      const int blocks = index_min(index_max(*counts.row(tile, mask_rows), 0), entries) * mask_blocks;
-      return __shfl_sync(__activemask(), blocks, 0);  // so that the compiler knows that a loop over them is uniform
+      return index_min(index_max(*counts.row(tile, mask_rows), 0), entries) * mask_blocks;
     };
     const int partial_count = count(partial_counts, partial.entries);
-    return {partial_count + count(full_counts, full.entries), partial_count, *this, partial.row(tile, mask_rows),
-            full.row(tile, mask_rows), sizes.keys};
+    return {partial_count + count(full_counts, full.entries),
+            partial_count,
+            *this,
+            partial.row(tile, mask_rows),
+            full.row(tile, mask_rows),
+            sizes.keys};
   }
 };
 

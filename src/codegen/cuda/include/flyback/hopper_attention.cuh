@@ -176,7 +176,9 @@ struct HopperAttention {
     }
   }
 
-  static FB_METHOD ResultBoxes staged(u32 memory, int group) { return {memory + kResultsAt + group * ResultBoxes::kBytes}; }
+  static FB_METHOD ResultBoxes staged(u32 memory, int group) {
+    return {memory + kResultsAt + group * ResultBoxes::kBytes};
+  }
 
   FB_METHOD void store_tiles(u32 memory, int group) const {
     Ring<1> ring = Rings(memory).results(group);
@@ -201,8 +203,10 @@ struct HopperAttention {
     end_products();
   }
 
-  static FB_METHOD void start_sums(Sums& sums, const Weights& weights, u32 memory, const Ring<kStages>& values, bool adds) {
-    const Operand<true> b = Operand<true>(memory + kValuesAt, ValueBoxes::kBoxBytes).after(values.stage * ValueBoxes::kBytes);
+  static FB_METHOD void start_sums(Sums& sums, const Weights& weights, u32 memory, const Ring<kStages>& values,
+                                   bool adds) {
+    const Operand<true> b =
+        Operand<true>(memory + kValuesAt, ValueBoxes::kBoxBytes).after(values.stage * ValueBoxes::kBytes);
     values.await_full();
     pin(sums);
     begin_products();
@@ -224,7 +228,8 @@ struct HopperAttention {
     const bool is_whole = visited.stay_below(sizes.keys);
     const auto real_key_of = [&](int i) { return is_whole ? key_of(i) : index_min(key_of(i), sizes.keys - 1); };
     if constexpr (Rules::kChangesScores) {
-      FB_EACH(i, kBlockKeys / 2) scores[i] = rules.score(faults, scores[i] * scale, tile.batch, tile.head, query_of(i), real_key_of(i));
+      FB_EACH(i, kBlockKeys / 2)
+      scores[i] = rules.score(faults, scores[i] * scale, tile.batch, tile.head, query_of(i), real_key_of(i));
     }
     if (!block.is_partial) return;
     FB_EACH(i, kBlockKeys / 2) {
@@ -282,7 +287,9 @@ struct HopperAttention {
     bool faults = false;
     QueryOrder<kRows> tiles = order();
     for (QueryTile tile; tiles.next(tile); staging.advance()) {
-      const auto blocks = visited.of(tile, sizes);
+      auto blocks = visited.of(tile, sizes);
+      // The compiler must know that the loop is uniform, but not how short it is: flattened, it spills.
+      blocks.count = __shfl_sync(~0U, blocks.count, 0);
       const int row = tile.top + 16 * warp + lane_in_warp() / 4;
       Softmax softmax;
       Sums sums;

@@ -3,7 +3,8 @@
 // - One loader keeps a ring of stages full of the operands, by TMA.
 // - A warpgroup of multipliers for each 64 rows drives the tensor cores. It adds the bias, rounds the tile into shared
 //   memory, and goes straight on to the next.
-// - Meanwhile the finishers run the epilogue over the staged tile, or have TMA store it. A block's last tile has nothing
+// - Meanwhile the finishers run the epilogue over the staged tile, or have TMA store it. A block's last tile has
+// nothing
 //   to hide behind, so the multipliers help with that one.
 #pragma once
 
@@ -94,12 +95,10 @@ class Matmul {
     const float* scales = nullptr;
   };
 
-  // Some vectors of a tile, as a generated epilogue names them.
+  // A thread's vectors in some rows of a tile, as a generated epilogue names them.
   template <class Index, int U, int V>
-  struct Points {
-    Index batch[U];
+  struct Vectors {
     Index row[U];
-    Index column[U];
     bool live[U];
     float products[kProducts][U][V];
   };
@@ -121,10 +120,10 @@ class Matmul {
     // For rows that TMA cannot reach: aligned vectors, shifted out of two chunks each, and then each row's two ends.
     FB_METHOD void store(Out* out, i64 batch_stride, i64 row_stride) const {
       Out* const first = out + corner.matrix * batch_stride + corner.row * row_stride + corner.column;
-      const int width = index_min(columns, kWidth);
+      const int width = end_column();
       const auto head_of = [](const Out* row) { return int(-reinterpret_cast<u64>(row) % 16 / 2); };
 #pragma unroll 4
-      for (int vector = worker; vector < vectors<8>(); vector += workers) {
+      for (int vector = worker; vector < rows * (kWidth / 8); vector += workers) {
         const u32 row = u32(vector) / (kWidth / 8);
         const int column = u32(vector) % (kWidth / 8) * 8;
         Out* const to = first + row * row_stride;
@@ -143,24 +142,33 @@ class Matmul {
       }
     }
 
+    // An epilogue's thread stays in a column of vectors while it goes down the rows, so what depends on the column
+    // alone is computed once. No vector straddles the matrix's edge.
     template <int V>
-    FB_METHOD int vectors() const {
-      return rows * (kWidth / V);
+    static constexpr int kAbreast = kWidth / V < kWarp ? kWidth / V : kWarp;
+    template <int V>
+    FB_METHOD int row_step() const {
+      return workers / kAbreast<V>;
     }
+    template <int V>
+    FB_METHOD int first_row() const {
+      return worker / kAbreast<V>;
+    }
+    template <int V>
+    FB_METHOD int first_column() const {
+      return first_row<V>() < index_min(row_step<V>(), rows) ? worker % kAbreast<V> * V : kWidth;
+    }
+    template <int V>
+    static constexpr int kColumnStep = kAbreast<V> * V;
+    FB_METHOD int end_column() const { return index_min(columns, kWidth); }
 
-    // The vector `first`, and those a multiple of `workers` later. None straddles the matrix's edge.
     template <class Index, int U, int V>
-    FB_METHOD Points<Index, U, V> points(int first) const {
-      Points<Index, U, V> at;
+    FB_METHOD Vectors<Index, U, V> vectors(int top, int column) const {
+      Vectors<Index, U, V> at;
       FB_EACH(u, U) {
-        const int vector = first + u * workers;
-        const bool is_there = vector < vectors<V>();
-        const u32 row = is_there ? u32(vector) / (kWidth / V) : 0;
-        const u32 column = u32(vector) % (kWidth / V) * V;
-        at.batch[u] = corner.matrix;
+        at.live[u] = top + u * row_step<V>() < rows;
+        const int row = at.live[u] ? top + u * row_step<V>() : top;
         at.row[u] = corner.row + row;
-        at.column[u] = corner.column + column;
-        at.live[u] = is_there && int(column) < columns;
         FB_EACH(p, kProducts) {
           const u32 address = memory.address(row, column + p * kWidth);
           if constexpr (V == 1) {
@@ -245,7 +253,8 @@ class Matmul {
         const int row = tile.top + 16 * warp + 8 * half + lane_in_warp() / 4;
         if constexpr (Tiling::kScales == Scales::OfTensors) row_scales[half] = *left.scales * *part.scales;
         if constexpr (Tiling::kScales == Scales::OfRows) {
-          row_scales[half] = row < tile.bottom ? left.scales[(Tiling::kGrouped ? 0 : i64{tile.batch} * left.rows) + row] : 0;
+          row_scales[half] =
+              row < tile.bottom ? left.scales[(Tiling::kGrouped ? 0 : i64{tile.batch} * left.rows) + row] : 0;
         }
       }
     }
@@ -292,8 +301,13 @@ class Matmul {
     FB_METHOD Order order() const {
       int across = 0;
       FB_EACH(p, kParts) across += tiles_across(parts[p]);
-      return {left.batches,          left.rows,           across, left.group_ends, blockIdx.x / kCluster,
-              gridDim.x / kCluster, kSharers > 1 ? rank() : 0};
+      return {left.batches,
+              left.rows,
+              across,
+              left.group_ends,
+              blockIdx.x / kCluster,
+              gridDim.x / kCluster,
+              kSharers > 1 ? rank() : 0};
     }
 
     FB_METHOD Place place_of(const Tile& tile) const {
@@ -337,7 +351,8 @@ class Matmul {
         const int end = index_min(end_step(), first_step() + Tiling::kPrefetchedSteps);
 #pragma unroll 1
         for (int step = first_step(); step < end; ++step) {
-          for_each_box_of_b(tile, place_of(tile), step, [](int, const TensorMap* b, Corner at) { prefetch_box(b, at); });
+          for_each_box_of_b(tile, place_of(tile), step,
+                            [](int, const TensorMap* b, Corner at) { prefetch_box(b, at); });
         }
       }
     }

@@ -14,9 +14,9 @@ _GRAPH_CALLS = 10
 Round = Callable[[], float]  # gives the microseconds of one call
 
 
-def in_turns(sides: dict[str, Round]) -> dict[str, Figures]:
+def in_turns(sides: dict[str, Round], rounds: int = _ROUNDS) -> dict[str, Figures]:
     times: dict[str, list[float]] = {side: [] for side in sides}
-    for turn in range(_ROUNDS + 1):
+    for turn in range(rounds + 1):
         for side in list(sides)[:: 1 if turn % 2 else -1]:
             times[side].append(sides[side]())
     return {side: {"us": round(statistics.median(us[1:]), 3)} for side, us in times.items()}
