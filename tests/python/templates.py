@@ -6,7 +6,8 @@ from torch.utils import _pytree as pytree
 
 import flyback
 
-ALWAYS = {"templates": "always"}
+DEFAULT = {"codegen": "cuda"}
+ALWAYS = DEFAULT | {"templates": "always"}
 BF16, F16, F32, E4M3, E5M2 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn, torch.float8_e5m2
 
 needs_hopper = pytest.mark.skipif(

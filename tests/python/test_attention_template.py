@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from templates import ALWAYS, BF16, F16, assert_near, check, in_float64, needs_hopper, randn, schedules
+from templates import ALWAYS, BF16, DEFAULT, F16, assert_near, check, in_float64, needs_hopper, randn, schedules
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -56,7 +56,7 @@ class TestWhatIsBuilt:
     )
     def test_flex_attention_is_one_kernel(self, name, words):
         tensors = heads(1, 40, 40, 128, device="cpu")
-        (found,) = schedules(flex(name, tensors), *tensors, target="sm_90", options=None)
+        (found,) = schedules(flex(name, tensors), *tensors, target="sm_90", options=DEFAULT)
         assert found.endswith(words)
 
     def test_flex_attention_elsewhere_is_left_to_pytorch(self):
@@ -127,7 +127,7 @@ class TestValuesCUDA:
         fn = flex("alibi", tensors)
         gradients = lambda fn, *tensors: torch.autograd.grad(fn(*tensors).square().sum(), tensors)
         exact = in_float64(lambda *tensors: gradients(fn, *tensors), *tensors)
-        assert_near(gradients(torch.compile(fn, backend="flyback"), *tensors), exact, ulps=16)
+        assert_near(gradients(torch.compile(fn, backend="flyback", options=DEFAULT), *tensors), exact, ulps=16)
 
     def test_a_bundle(self, tmp_path):
         tensors = heads(8, 1024, 1024, 64)
@@ -137,5 +137,5 @@ class TestValuesCUDA:
             def forward(self, *tensors):
                 return attention(is_causal=True)(*tensors), alibi(*tensors)
 
-        flyback.export(Model(), tuple(tensors), tmp_path / "m.flyback")
+        flyback.export(Model(), tuple(tensors), tmp_path / "m.flyback", options=DEFAULT)
         assert_near(flyback.load(tmp_path / "m.flyback")(*tensors), in_float64(Model(), *tensors), ULPS)

@@ -3,9 +3,26 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from templates import ALWAYS, BF16, E4M3, E5M2, F16, F32, assert_near, check, in_float64, needs_hopper, randn, schedules
+from templates import (
+    ALWAYS,
+    BF16,
+    DEFAULT,
+    E4M3,
+    E5M2,
+    F16,
+    F32,
+    assert_near,
+    check,
+    in_float64,
+    needs_hopper,
+    randn,
+    schedules,
+)
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import flyback
+from flyback._compile import compile_graph
+from flyback._options import Options
 from flyback.testing import assert_compiles
 
 
@@ -104,13 +121,29 @@ class TestWhatIsBuilt:
         assert few.endswith("up to 64 rows")
         assert more.endswith("from 65 rows")
 
+    def test_the_cost_model_takes_what_gains(self):
+        def route(fn, *shapes):
+            arguments = [torch.empty(shape, dtype=BF16) for shape in shapes]
+            gm = make_fx(lambda *tensors: [fn(*tensors)], tracing_mode="fake")(*arguments)
+            compiled = compile_graph(gm, arguments, Options(), "sm_90")
+            return [schedule for _, _, schedule, _ in compiled.launches()] + [
+                call[2] for call in compiled.library_calls()
+            ]
+
+        assert route(F.linear, (4096, 4096), (4096, 4096)) == ["the library is expected to be as quick"]
+        (gated,) = route(swiglu, (8192, 1024), (2816, 1024), (2816, 1024))
+        assert "tiles of 128 x" in gated
+        (few_rows,) = route(F.linear, (16, 4096), (1024, 4096))
+        assert "tiles of 16 x" in few_rows
+        assert "depth split" in few_rows
+
     def test_float8_and_groups(self):
         def fn(x, w, scale, experts, ends):
             return torch._grouped_mm(scaled()((x / scale).to(E4M3), w, scale, scale).relu(), experts, ends)
 
         x, experts = randn((24, 32), (2, 48, 16), device="cpu")
         arguments = x, torch.ones(48, 32).to(E4M3), torch.ones(()), experts, torch.tensor([8, 24], dtype=torch.int32)
-        *_, float8, grouped = (it for it in schedules(fn, *arguments, target="sm_90", options=None) if "wgmma" in it)
+        *_, float8, grouped = (it for it in schedules(fn, *arguments, target="sm_90", options=DEFAULT) if "wgmma" in it)
         assert "float8" in float8
         assert "grouped" in grouped
 
@@ -187,9 +220,7 @@ class TestValuesCUDA:
             kept += randn((40, 64))
             kept.append(compiled(kept[-1], w))
         assert flyback.stats()["graph_replays"] > before
-        plain = torch.compile(
-            lambda x, w: fn(x, w), backend="flyback", options=ALWAYS | {"mode": "max-autotune-no-cudagraphs"}
-        )
+        plain = torch.compile(fn, backend="flyback", options=ALWAYS | {"mode": "max-autotune-no-cudagraphs"})
         assert all(torch.equal(plain(x, w), y) for x, y in zip(kept[::2], kept[1::2], strict=True))
 
     @pytest.mark.parametrize("sizes", [(5, 16, 16), (333, 528, 1040), (2100, 4112, 272)])
@@ -214,7 +245,9 @@ class TestValuesCUDA:
         every = torch.arange(256, device="cuda").to(torch.uint8).view(dtype)
         fn = lambda x, y: (x.to(dtype).float(), (x.float() * 1.001).to(dtype), y.view(16, 16).t().contiguous().half())
         assert schedules(fn, halves, every)
-        for got, eager in zip(torch.compile(fn, backend="flyback")(halves, every), fn(halves, every), strict=True):
+        for got, eager in zip(
+            torch.compile(fn, backend="flyback", options=DEFAULT)(halves, every), fn(halves, every), strict=True
+        ):
             torch.testing.assert_close(got.float(), eager.float(), rtol=0, atol=0, equal_nan=True)
 
     @pytest.mark.parametrize("rows", [[0, 5, 0, 0, 300, 1, 128, 0], [3000, 0, 1027], [0, 0, 3]])
@@ -258,7 +291,7 @@ class TestValuesCUDA:
             )
 
         path, shapes = tmp_path / "m.flyback", [{0: torch.export.Dim.DYNAMIC}, *[None] * 5]
-        flyback.export(Model(), arguments(2048), path, dynamic_shapes=shapes)
+        flyback.export(Model(), arguments(2048), path, dynamic_shapes=shapes, options=DEFAULT)
         bundle = flyback.load(path)
         for given in map(arguments, [2048, 2, 300, 5000]):
             assert_near(bundle(*given), Model()(*given), ulps=6)

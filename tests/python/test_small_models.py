@@ -120,7 +120,7 @@ class TestOnGpu:
             assert_matches_float64(lambda q, k, v, mask: attend(q, k, v, attn_mask=mask), *args, allowed)
 
     def test_attention_that_stays_with_the_library(self, device):
-        (small, large) = randn(device, torch.float16, (1, 2, 64, 64), (8, 8, 1024, 64))
+        (small, large) = randn(device, torch.float16, (1, 2, 64, 64), (8, 8, 1024, 80))
         flash = torch.ops.aten._scaled_dot_product_flash_attention
         assert len(library_ops(lambda x: attend(x, x, x), large)) == 1
         assert len(library_ops(lambda x: attend(x, x, x, dropout_p=0.5), small)) == 1
