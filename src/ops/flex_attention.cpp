@@ -7,6 +7,7 @@
 #include "ops/table.h"
 #include "ops/tma_operands.h"
 #include "schedule/point_function.h"
+#include "support/log.h"
 
 namespace flyback {
 namespace {
@@ -32,7 +33,8 @@ std::pair<int, int> block_sides(const AtenNode& node) {
   const Argument::List& mask = list_at(node, kBlockMask);
   const auto side = [&](std::size_t from_end) {
     const auto* value = std::get_if<std::int64_t>(&mask[mask.size() - from_end].value);
-    return value != nullptr && *value > 0 && *value < kNoBlocks && *value % kBlockSide == 0 ? static_cast<int>(*value) : 0;
+    return value != nullptr && *value > 0 && *value < kNoBlocks && *value % kBlockSide == 0 ? static_cast<int>(*value)
+                                                                                            : 0;
   };
   return side(3) > 0 && side(2) > 0 ? std::pair(side(3), side(2)) : std::pair(0, 0);
 }
@@ -54,8 +56,8 @@ Operand table(const Site& s, int number) {
   if (block_sides(s.node()).first == 0 || (is_missing && number >= 2)) return {};
   const Value entries = s.tensor_of(argument);
   const auto has_some = [](const Expr& size) { return proves_le(1, size); };
-  require(entries.dtype() == DType::Int32 && entries.node().device == Device::Cuda && entries.rank() == 3 + number % 2 &&
-              std::ranges::all_of(entries.sizes(), has_some),
+  require(entries.dtype() == DType::Int32 && entries.node().device == Device::Cuda &&
+              entries.rank() == 3 + number % 2 && std::ranges::all_of(entries.sizes(), has_some),
           "its block mask has an unexpected table");
   return s.tensors().lend(std::get<ValueRef>(argument.value).value);
 }
@@ -75,7 +77,8 @@ void require_covered(const Site& s) {
   for (const Position position : {kQuery, kKey, kValue}) {
     const AtenValue& x = s.meta(position);
     require(is_half(x.dtype) && x.dtype == s.dtype(), "it is not of one half-precision type");
-    require(x.layout.sizes.size() == 4 && is_fused_row(x.layout.sizes[3]), "its heads are not a multiple of 8 up to 128");
+    require(x.layout.sizes.size() == 4 && is_fused_row(x.layout.sizes[3]),
+            "its heads are not a multiple of 8 up to 128");
   }
   const Shape& query = s.meta(kQuery).layout.sizes;
   const Shape& key = s.meta(kKey).layout.sizes;
@@ -98,12 +101,19 @@ Values flex_attention(const Site& s) {
   }
   FlexAttention trial;
   read_functions(s.node(), call, trial);
+  const bool has_tables = !std::holds_alternative<std::monostate>(s.list(kBlockMask)[kFirstTable].value);
+  if (has_tables && block_sides(s.node()).first == 0 && !trial.mask_mod) {
+    warn(
+        "flex_attention ignores a BlockMask's tables, as eager does, unless its blocks' sides are multiples of 128. "
+        "This one has no mask_mod, so nothing is masked.");
+  }
 
   const Layout& traced = s.result().layout;
   const bool keeps_strides = traced.strides[3] == 1 && is_dense(traced);
   std::vector<bool> wanted;
   for (const int result : std::span(s.node().results).subspan(1)) wanted.push_back(s.tensors().is_used(result));
-  Values results = call_attention(s, std::move(call), {traced.sizes, keeps_strides ? traced.strides : contiguous_strides(traced.sizes), 0}, wanted);
+  Values results = call_attention(
+      s, std::move(call), {traced.sizes, keeps_strides ? traced.strides : contiguous_strides(traced.sizes), 0}, wanted);
   for (std::size_t k = 1; k < results.size(); ++k) {
     if (!wanted[k - 1]) results[k] = s.zeros(k);
   }

@@ -40,7 +40,8 @@ bool takes_float8(const Site& site) {
 void require_plain(const Site& site, const AtenValue& value) {
   require(value.kind != Kind::Object, "it takes or gives a value that only PyTorch understands");
   if (value.kind != Kind::Tensor) return;
-  const bool is_known = is_float8(value.dtype) ? value.device == Device::Cuda && takes_float8(site) : value.dtype != DType::Other;
+  const bool is_known =
+      is_float8(value.dtype) ? value.device == Device::Cuda && takes_float8(site) : value.dtype != DType::Other;
   require(is_known, "it has a dtype that flyback does not compute in");
   require(value.device != Device::Other, "it has a tensor on a device that flyback does not compile for");
 }
@@ -55,6 +56,7 @@ void require_lowerable(const Site& site, const std::vector<int>& operands) {
     require_plain(site, value);
     require(value.kind != Kind::Integer, "it gives an integer");
     if (value.kind != Kind::Tensor) continue;
+    require(!is_float8(value.dtype) || !is_empty(value.layout.sizes), "its float8 result is empty");
     const int root = tensors.root_for(result, operands);
     require(value.device == device, "it mixes devices");
     require(value.dtype == tensors[root].dtype, "it views memory as another dtype");

@@ -198,7 +198,9 @@ ProductRules hopper_rules(const Program& program, const Specialiser& known, cons
       const TmaMatrix matrix = as_tma_matrix(b.layout, program.buffers[b.buffer].dtype);
       return std::pair(matrix.is_transposed, matrix.batches);
     };
-    return first.a == second.a && form(first.b) == form(second.b);
+    // An empty matrix has no tensor map, and the other product would keep the launch from being skipped.
+    const auto has_columns = [](const MatMul& product) { return proves_le(1, product.b.layout.sizes.back()); };
+    return first.a == second.a && form(first.b) == form(second.b) && has_columns(first) && has_columns(second);
   };
   return rules;
 }

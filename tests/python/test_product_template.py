@@ -137,6 +137,20 @@ class TestWhatIsBuilt:
         assert "tiles of 16 x" in few_rows
         assert "depth split" in few_rows
 
+    def test_a_product_that_may_have_no_columns_shares_no_launch(self, data_dependent_sizes):
+        def fn(x, w, kept):
+            chosen = w[kept]
+            return F.linear(x, chosen), F.linear(x, w)
+
+        arguments = *randn((16, 64), (64, 64), device="cpu"), torch.ones(64, dtype=torch.bool)
+        kernels = flyback.explain(fn, *arguments, target="sm_90", options=ALWAYS).kernels
+        assert ["products" in kernel.schedule for kernel in kernels if "wgmma" in kernel.schedule] == [False, False]
+
+    @pytest.mark.parametrize(("rows", "target"), [(0, "sm_90"), (8, "sm_80"), (8, None)])
+    def test_float8_that_is_empty_or_not_on_hopper_is_left_to_pytorch(self, rows, target):
+        report = flyback.explain(lambda x: x.to(E5M2).t(), torch.ones(rows, 4), target=target)
+        assert [fallback.op for fallback in report.fallbacks] == ["aten._to_copy.default", "aten.t.default"]
+
     def test_float8_and_groups(self):
         def fn(x, w, scale, experts, ends):
             return torch._grouped_mm(scaled()((x / scale).to(E4M3), w, scale, scale).relu(), experts, ends)
