@@ -59,13 +59,13 @@ class TestWhatIsBuilt:
         (found,) = schedules(flex(name, tensors), *tensors, target="sm_90", options=DEFAULT)
         assert found.endswith(words)
 
-    def test_tables_that_are_ignored_get_a_warning(self, capfd):
+    def test_tables_that_are_ignored_get_a_warning(self):
         counts, entries = torch.ones(1, 1, 4, dtype=torch.int32), torch.zeros(1, 1, 4, 4, dtype=torch.int32)
         mask = BlockMask.from_kv_blocks(counts, entries, BLOCK_SIZE=64)
         fn = lambda q, k, v: flex_attention(q, k, v, block_mask=mask)
-        (found,) = schedules(fn, *heads(1, 256, 256, 64, device="cpu"), target="sm_90")
+        with pytest.warns(match="ignores a BlockMask's tables"):
+            (found,) = schedules(fn, *heads(1, 256, 256, 64, device="cpu"), target="sm_90")
         assert "listed" not in found
-        assert "ignores a BlockMask's tables" in capfd.readouterr().err
 
     def test_flex_attention_elsewhere_is_left_to_pytorch(self):
         tensors = heads(1, 40, 40, 16, device="cpu", dtype=torch.float32)
