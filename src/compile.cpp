@@ -102,7 +102,8 @@ Compiled run_passes(const AtenGraph& aten, const Facts& facts, const CompileOpti
   passes.done("split reductions", program);
   fuse(program);
   const Specialiser known(program, facts);
-  fuse_products(program, options.triton ? triton_rules(program) : hopper_rules(program, known, options.target, templates));
+  fuse_products(program,
+                options.triton ? triton_rules(program) : hopper_rules(program, known, options.target, templates));
   compiled.data_bound_nodes = data_bound_nodes(program);
   passes.done("fuse", program);
   form_combos(program, aten.is_backward);
@@ -141,7 +142,8 @@ Facts traced_facts(const AtenGraph& aten) {
 
 Compiled compile_to_source(const AtenGraph& aten, const Facts& facts, const CompileOptions& options) {
   try {
-    return options.retarget_to_gpu ? run_passes(retarget(aten, Device::Cuda), facts, options) : run_passes(aten, facts, options);
+    return options.retarget_to_gpu ? run_passes(retarget(aten, Device::Cuda), facts, options)
+                                   : run_passes(aten, facts, options);
   } catch (const UnlaunchableKernel& unlaunchable) {
     AtenGraph without = aten;
     std::shared_ptr<const UserKernel>& kernel = without.nodes[unlaunchable.node].user_kernel;

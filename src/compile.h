@@ -38,7 +38,7 @@ struct KernelReport {
 
 struct LibraryCallReport {
   int node = -1;
-  std::string library;  // "cuBLASLt", "PyTorch"
+  std::string library;      // "cuBLASLt", "PyTorch"
   std::string reason = {};  // why no template takes its place, where one might
 };
 

@@ -144,7 +144,8 @@ class CompiledGraph {
 
   [[nodiscard]] nb::list library_calls() const {
     nb::list rows;
-    for (const LibraryCallReport& call : first_->library_calls) rows.append(nb::make_tuple(call.node, call.library, call.reason));
+    for (const LibraryCallReport& call : first_->library_calls)
+      rows.append(nb::make_tuple(call.node, call.library, call.reason));
     return rows;
   }
 
@@ -212,7 +213,8 @@ void bind_compiled_graph(nb::module_& module) {
       .def(nb::init<AtenGraph&, int, const nb::list&, nb::object, const std::optional<std::string>&, bool, bool,
                     ReplayMode, nb::handle, Templates>(),
            "graph"_a, "cuda_device"_a, "constants"_a, "callee_of"_a, "target"_a.none(), "refuse_fallbacks"_a,
-           "autotune"_a = false, "replay"_a = ReplayMode::On, "triton"_a.none() = nb::none(), "templates"_a = Templates::WhereQuicker)
+           "autotune"_a = false, "replay"_a = ReplayMode::On, "triton"_a.none() = nb::none(),
+           "templates"_a = Templates::WhereQuicker)
       .def("__call__", &CompiledGraph::call)
       .def("call_unboxed", &CompiledGraph::call_unboxed)
       .def_prop_ro("runnable", &CompiledGraph::runnable)

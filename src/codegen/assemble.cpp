@@ -169,8 +169,9 @@ class Assembler {
     const KernelReport report = report_on(tasks, all);
     const std::string name = kernel_name(aten_, report.nodes);
     for (const Interval rows : ranges_of_rows(tasks[0])) {
-      add_template([&](int candidate) { return emit_matmul(parts, rows, name, program_, specialise_, target_, candidate); },
-                   report);
+      add_template(
+          [&](int candidate) { return emit_matmul(parts, rows, name, program_, specialise_, target_, candidate); },
+          report);
     }
   }
 
@@ -286,7 +287,8 @@ class Assembler {
   [[nodiscard]] Specialised specialise(Task& task) const {
     Kernel& kernel = *task.kernel();
     const auto with_products = [&] {
-      return triton_ != nullptr ? as_sum_of_products(task, program_.buffers[task.products[0].out.buffer].dtype) : kernel;
+      return triton_ != nullptr ? as_sum_of_products(task, program_.buffers[task.products[0].out.buffer].dtype)
+                                : kernel;
     };
     Specialised specialised =
         task.products.empty() ? specialise_(std::move(kernel)) : specialise_.keeping_axes(with_products());

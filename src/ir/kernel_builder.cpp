@@ -118,7 +118,8 @@ int KernelBuilder::convert(int value, DType type) {
 
 bool KernelBuilder::holds_exactly(int value, DType storage) const {
   const Instr& instr = kernel_.body[value];
-  if (instr.kind == InstrKind::Constant) return !is_float8(storage) && same_bits(flyback::convert(instr.value, storage), instr.value);
+  if (instr.kind == InstrKind::Constant)
+    return !is_float8(storage) && same_bits(flyback::convert(instr.value, storage), instr.value);
   return instr.storage == storage;  // of a Load, a Round or a Supplied
 }
 

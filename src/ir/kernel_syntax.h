@@ -9,9 +9,9 @@
 namespace flyback {
 
 // An Apply goes by its op's name.
-inline constexpr std::array<std::string_view, 13> kInstrKinds{"constant",    "index",         "test",    "random", "supplied",
-                                                              "load",        "apply",         "convert", "round",
-                                                              "check_index", "check_divisor", "reduce",  "scan"};
+inline constexpr std::array<std::string_view, 13> kInstrKinds{
+    "constant", "index", "test",        "random",        "supplied", "load", "apply",
+    "convert",  "round", "check_index", "check_divisor", "reduce",   "scan"};
 static_assert(kInstrKinds.size() == static_cast<std::size_t>(InstrKind::Scan) + 1);
 
 // What stands before the = of a write that accumulates, for each Reduction.

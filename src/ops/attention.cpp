@@ -312,7 +312,8 @@ Value attend_in_steps(const Site& s, Operands x) {
 }
 
 bool fits_fused_kernel(const Site& s) {
-  return s.on_gpu() && is_half(s.dtype()) && is_fused_row(s.meta(kQuery).layout.sizes.back()) && is_fused_row(s.shape().back());
+  return s.on_gpu() && is_half(s.dtype()) && is_fused_row(s.meta(kQuery).layout.sizes.back()) &&
+         is_fused_row(s.shape().back());
 }
 
 TensorRef place_aligned_rows(Value x) {
@@ -349,8 +350,8 @@ struct Work {
     products = size(query[0]) * size(key[1]) * tiles_of_head * kTileRows * keys * (size(key[3]) + size(width));
   }
 
-  // A call into PyTorch costs the host 20 to 40 us and ends a replayed run of launches. The library's quicker arithmetic
-  // makes up for that beyond about 10 us of work, or where one block of ours would walk through many keys.
+  // A call into PyTorch costs the host 20 to 40 us and ends a replayed run of launches. The library's quicker
+  // arithmetic makes up for that beyond about 10 us of work, or where one block of ours would walk through many keys.
   [[nodiscard]] bool is_small() const {
     constexpr double kMostProducts = 1 << 29;
     constexpr double kMostKeys = 2048;
@@ -435,7 +436,8 @@ bool replaces_library(const Site& s) {
   const Work work(s.meta(kQuery).layout.sizes, s.meta(kKey).layout.sizes, s.shape().back());
   const Templates templates = s.tensors().templates();
   if (s.node().results.size() == 1) {
-    return work.is_small() || templates == Templates::Always || (templates == Templates::WhereQuicker && suits_hopper(s));
+    return work.is_small() || templates == Templates::Always ||
+           (templates == Templates::WhereQuicker && suits_hopper(s));
   }
   // What a library's backward expects of a row that is wholly masked is its own affair.
   const Shape& sizes = s.shape();
@@ -445,7 +447,8 @@ bool replaces_library(const Site& s) {
 }  // namespace
 
 bool is_fused_row(const Expr& columns) {
-  return columns.is_constant() && columns != 0 && columns.constant() % kRowMultiple == 0 && columns.constant() <= kLongestRow;
+  return columns.is_constant() && columns != 0 && columns.constant() % kRowMultiple == 0 &&
+         columns.constant() <= kLongestRow;
 }
 
 std::optional<TensorRef> place_beneath(Value x) {
@@ -466,12 +469,14 @@ Values call_attention(const Site& site, HostCall call, const Layout& result, con
   }
   NodeId next = builder.next_id() + 1;
   call.results = {{Binding::Kind::Tensor, next++, {}}};
-  for (const bool is_wanted : wanted) call.results.push_back(is_wanted ? Binding{Binding::Kind::Tensor, next++, {}} : Binding{});
+  for (const bool is_wanted : wanted)
+    call.results.push_back(is_wanted ? Binding{Binding::Kind::Tensor, next++, {}} : Binding{});
   const NodeId id = builder.call(std::move(call), site.device(), std::move(reads));
   Values results{{builder, builder.result(id, {site.dtype(), site.device(), result})}};
   const Shape rows(result.sizes.begin(), result.sizes.end() - 1);
   const Buffer of_rows{DType::Float32, site.device(), {rows, contiguous_strides(rows), 0}};
-  for (const bool is_wanted : wanted) results.push_back(is_wanted ? Value(builder, builder.result(id, of_rows)) : Value());
+  for (const bool is_wanted : wanted)
+    results.push_back(is_wanted ? Value(builder, builder.result(id, of_rows)) : Value());
   return results;
 }
 
@@ -518,7 +523,8 @@ std::optional<AtenNode> as_own_attention(Tensors& tensors, const AtenNode& node)
     whole.arguments.push_back({name, traced.argument(name)});
   }
   const Site s(tensors, whole);
-  if (!s.on_gpu() || !operands_agree(s, !is_efficient) || !fits_fused_kernel(s) || !replaces_library(s)) return std::nullopt;
+  if (!s.on_gpu() || !operands_agree(s, !is_efficient) || !fits_fused_kernel(s) || !replaces_library(s))
+    return std::nullopt;
   // This op alone lines the last query up with the last key.
   if (is_flash && s.flag(kIsCausal) && s.shape()[2] != s.meta(kKey).layout.sizes[2]) return std::nullopt;
   return whole;

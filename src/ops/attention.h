@@ -7,8 +7,8 @@
 
 namespace flyback {
 
-// One of PyTorch's attention ops as flyback::attention, if one of our kernels covers it and is the quicker. Of its other
-// results, only those that something uses are kept.
+// One of PyTorch's attention ops as flyback::attention, if one of our kernels covers it and is the quicker. Of its
+// other results, only those that something uses are kept.
 std::optional<AtenNode> as_own_attention(Tensors& tensors, const AtenNode& node);
 
 // Each tensor is [batch, heads, rows, columns], and a dim that it does not vary along may have stride 0.

@@ -23,6 +23,7 @@ struct Lowered {
 
 // An op with no lowering, or whose lowering declines, becomes a host call. Only random ops and templates heed
 // the last three arguments.
-Lowered lower(const AtenGraph& aten, const Facts& facts = {}, const Target& target = {}, Templates templates = Templates::Never);
+Lowered lower(const AtenGraph& aten, const Facts& facts = {}, const Target& target = {},
+              Templates templates = Templates::Never);
 
 }  // namespace flyback

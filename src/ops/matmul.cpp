@@ -95,9 +95,10 @@ bool needs_aligned_pieces(const Site& s, const Layout& a, const Layout& b) {
            is_multiple(matrix.strides[1 - along], kAlignment);
   };
   const Expr& columns = b.sizes.back();
-  return s.on_gpu() && s.tensors().templates() == Templates::Never && is_half(s.dtype()) && a.sizes.size() == 2 && a.sizes[0].hint() <= kMostRows &&
-         columns.is_constant() && columns.constant() % kAlignment != 0 && columns.constant() >= 512 * kAlignment &&
-         product(b.sizes).hint() >= kFewestWeights && is_aligned(a, 1) && is_aligned(b, 0);
+  return s.on_gpu() && s.tensors().templates() == Templates::Never && is_half(s.dtype()) && a.sizes.size() == 2 &&
+         a.sizes[0].hint() <= kMostRows && columns.is_constant() && columns.constant() % kAlignment != 0 &&
+         columns.constant() >= 512 * kAlignment && product(b.sizes).hint() >= kFewestWeights && is_aligned(a, 1) &&
+         is_aligned(b, 0);
 }
 
 // Each piece is copied into place before the next is made, which bounds the memory. The last overlaps the one before.

@@ -281,7 +281,8 @@ Value heaviside(const Site& s) {
 Value converted(const Site& s) {
   // A GPU kernel takes a 0-d CPU tensor by value. Other operands on another device do not get this far.
   const Value x = s.tensor(0);
-  if (s.dtype() != DType::Float8E4M3 || x.dtype() == s.dtype() || s.tensors().aten().float8_saturates) return cast(x, s.dtype());
+  if (s.dtype() != DType::Float8E4M3 || x.dtype() == s.dtype() || s.tensors().aten().float8_saturates)
+    return cast(x, s.dtype());
   const Value wide = cast(x, DType::Float32);
   return cast(where(abs(wide) > 464, std::numeric_limits<double>::quiet_NaN(), wide), s.dtype());
 }

@@ -36,7 +36,8 @@ void Table::insert(std::string_view names, const Lowering& lowering) {
     const std::string_view name = names.substr(0, names.find(' '));
     names.remove_prefix(std::min(name.size() + 1, names.size()));
     const auto dots = std::ranges::count(name, '.');
-    const std::string op = concat(dots < 2 && !name.starts_with("higher_order.") ? "aten." : "", name, dots == 0 ? ".default" : "");
+    const std::string op =
+        concat(dots < 2 && !name.starts_with("higher_order.") ? "aten." : "", name, dots == 0 ? ".default" : "");
     const bool is_new = entries_.emplace(op, lowering).second;
     FLYBACK_ASSERT(is_new, op, " has two lowerings");
   }
@@ -50,11 +51,32 @@ const Lowering* Table::find(const std::string& op) const {
 const Table& lowerings() {
   static const Table kTable = [] {
     Table table;
-    for (auto add_family :
-         {add_activations,   add_attention,   add_bessel,  add_convolution,    add_factories,  add_flex_attention, add_foreach,
-          add_grid_sampling, add_indexing,    add_losses,  add_matmul,         add_norms,      add_patches,
-          add_pointwise,     add_polynomials, add_pooling, add_rearrangements, add_reductions, add_scans,
-          add_scatters,      add_searching,   add_special, add_template_products, add_upsampling,     add_views,      add_random}) {
+    for (auto add_family : {add_activations,
+                            add_attention,
+                            add_bessel,
+                            add_convolution,
+                            add_factories,
+                            add_flex_attention,
+                            add_foreach,
+                            add_grid_sampling,
+                            add_indexing,
+                            add_losses,
+                            add_matmul,
+                            add_norms,
+                            add_patches,
+                            add_pointwise,
+                            add_polynomials,
+                            add_pooling,
+                            add_rearrangements,
+                            add_reductions,
+                            add_scans,
+                            add_scatters,
+                            add_searching,
+                            add_special,
+                            add_template_products,
+                            add_upsampling,
+                            add_views,
+                            add_random}) {
       add_family(table);
     }
     return table;

@@ -81,15 +81,17 @@ void read_scales(const Site& s, Product& product, const Shape& of_rows, const Sh
   require(product.a.layout.strides.back() == 1 && product.b.layout.strides.back() != 1,
           "its operands do not run along the contracted dim");
   const auto fits = [&](const char* name, const Shape& sizes) {
-    return s.meta(name).layout.sizes == sizes && same_places(s.meta(name).layout, {sizes, contiguous_strides(sizes), s.meta(name).layout.offset});
+    return s.meta(name).layout.sizes == sizes &&
+           same_places(s.meta(name).layout, {sizes, contiguous_strides(sizes), s.meta(name).layout.offset});
   };
   const Value left = s.tensor("scale_a");
   const Value right = s.tensor("scale_b");
   const bool are_single = may_be_single && flyback::product(left.sizes()) == 1 && flyback::product(right.sizes()) == 1;
-  const bool are_of_rows = fits("scale_a", of_rows) && fits("scale_b", of_columns) && s.dtype() == DType::BFloat16 &&
-                           b == DType::Float8E4M3;
+  const bool are_of_rows =
+      fits("scale_a", of_rows) && fits("scale_b", of_columns) && s.dtype() == DType::BFloat16 && b == DType::Float8E4M3;
   const auto is_plain = [&](Value x) { return x.dtype() == DType::Float32 && x.node().device == Device::Cuda; };
-  require(is_plain(left) && is_plain(right) && (are_single || are_of_rows), "it is scaled neither by tensor nor by row");
+  require(is_plain(left) && is_plain(right) && (are_single || are_of_rows),
+          "it is scaled neither by tensor nor by row");
   product.scales_a = contiguous(s, are_single ? reshape(left, {}) : left);
   product.scales_b = contiguous(s, are_single ? reshape(right, {}) : right);
   product.sums_in_float32 = !s.flag("use_fast_accum");
@@ -99,8 +101,8 @@ Value call_template(const Site& s, const Product& product) {
   GraphBuilder& builder = s.builder();
   HostCall call{builder.origin(), std::string(kTemplateOp), true, {}, {}};
   std::vector<NodeId> reads;
-  for (const std::optional<TensorRef>& tensor :
-       {std::optional(product.a), std::optional(product.b), product.bias, product.scales_a, product.scales_b, product.group_ends}) {
+  for (const std::optional<TensorRef>& tensor : {std::optional(product.a), std::optional(product.b), product.bias,
+                                                 product.scales_a, product.scales_b, product.group_ends}) {
     call.operands.push_back(tensor ? Operand(*tensor) : Operand());
     if (tensor) reads.push_back(tensor->buffer);
   }

@@ -44,7 +44,12 @@ bool has_repeated_elements(const Layout& layout) {
 }
 
 Tensors::Tensors(const AtenGraph& aten, GraphBuilder& builder, RandomStream& random, Templates templates)
-    : aten_(aten), builder_(builder), random_(random), templates_(templates), states_(aten.values.size()), known_symbols_(aten.symbol_count) {
+    : aten_(aten),
+      builder_(builder),
+      random_(random),
+      templates_(templates),
+      states_(aten.values.size()),
+      known_symbols_(aten.symbol_count) {
   for (const AtenNode& node : aten.nodes) {
     for (int value : operands_of(node)) states_.at(value).is_used = true;
   }
@@ -144,7 +149,8 @@ NodeId Tensors::read(int value) {
     throw NeedsEagerOrder{"the graph writes to an input and then reads a view of it that PyTorch made"};
   }
   if (meta.kind != AtenValue::Kind::Tensor) return state.node;
-  if (is_empty(meta.layout.sizes) && meta.dtype != DType::Other && !is_float8(meta.dtype) && meta.device != Device::Other) {
+  if (is_empty(meta.layout.sizes) && meta.dtype != DType::Other && !is_float8(meta.dtype) &&
+      meta.device != Device::Other) {
     return builder_.constant(std::int64_t{0}, meta.dtype, meta.device, meta.layout.sizes);
   }
   if (state.version != states_[state.root].version) define(value, read_strided(value, state.root), state.root);

@@ -58,7 +58,8 @@ void UserKernels::require_launchable(const UserKernel& kernel) const {
     const int root = tensors_.root_of(tensor.value);
     need(meta.device != Device::Cpu, "needs a GPU, and has a tensor on the CPU");
     need(meta.device == Device::Cuda, "has a tensor on a device that flyback does not compile for");
-    need(meta.dtype != DType::Other && !is_float8(meta.dtype), "has a tensor of a dtype that flyback does not compute in");
+    need(meta.dtype != DType::Other && !is_float8(meta.dtype),
+         "has a tensor of a dtype that flyback does not compute in");
     need(tensors_.is_known(tensors_.layout_within(tensor.value, root)), "has a view whose offset only PyTorch knows");
     need(tensor.result < 0 || !has_repeated_elements(tensors_[root].layout),
          "writes to an input whose elements overlap");

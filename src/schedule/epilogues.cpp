@@ -66,7 +66,8 @@ Expr within_halves(const Kernel& kernel, const Expr& index, const Expr& half) {
   Expr narrower = index;
   for (int axis = 0; axis < std::ssize(kernel.axes); ++axis) {
     const std::optional<Expr> stride = stride_along(index, axis);
-    if (const auto rows = stride ? exact_div(*stride, half * 2) : std::nullopt) narrower = narrower - kernel.axis(axis) * *rows * half;
+    if (const auto rows = stride ? exact_div(*stride, half * 2) : std::nullopt)
+      narrower = narrower - kernel.axis(axis) * *rows * half;
   }
   return narrower;
 }
@@ -98,7 +99,11 @@ bool is_fence(const Task& task) {
 class ProductFuser {
  public:
   ProductFuser(Program& program, const ProductRules& rules)
-      : program_(program), tasks_(program.tasks), rules_(rules), is_gone_(tasks_.size()), users_(program.buffers.size()) {
+      : program_(program),
+        tasks_(program.tasks),
+        rules_(rules),
+        is_gone_(tasks_.size()),
+        users_(program.buffers.size()) {
     for (Task& task : tasks_) {
       const BufferUse& use = uses_.emplace_back(buffers_used(program, task));
       for (const int buffer : use.reads) ++users_[buffer];
@@ -110,7 +115,8 @@ class ProductFuser {
     // From the end, so that of two products that meet in a kernel, the one that need not move takes it.
     for (int t = static_cast<int>(tasks_.size()); t-- > 0;) {
       // Rows that are in no group would miss their epilogue.
-      if (const std::optional<Product> product = open_product(t); product && !product->group_ends) try_to_join(t, *product);
+      if (const std::optional<Product> product = open_product(t); product && !product->group_ends)
+        try_to_join(t, *product);
     }
     std::vector<Task> kept;
     for (int t = 0; t < std::ssize(tasks_); ++t) {
@@ -176,7 +182,8 @@ class ProductFuser {
     if (places.size() == 2 && may_share(product) && is_multiple(row_length, 2)) {
       added = {half_of(product, 0), half_of(product, 1)};
       if (places[0] == places[1] + floor_div(row_length, 2)) std::swap(places[0], places[1]);
-      if (places[1] != places[0] + floor_div(row_length, 2) || rules_.obstacle(added[1]) != nullptr) return std::nullopt;
+      if (places[1] != places[0] + floor_div(row_length, 2) || rules_.obstacle(added[1]) != nullptr)
+        return std::nullopt;
     }
     const std::size_t before = reader.products.size();
     if (places.size() != added.size() || before + added.size() > 2) return std::nullopt;
@@ -228,7 +235,8 @@ class ProductFuser {
     const std::optional<Product> product = open_product(t);
     if (!product) return std::nullopt;
     EpilogueBuilder builder(product->out.layout.sizes);
-    builder.write({product->out.buffer, dtype_of(*product), builder.position(), builder.supplied(0, dtype_of(*product))});
+    builder.write(
+        {product->out.buffer, dtype_of(*product), builder.position(), builder.supplied(0, dtype_of(*product))});
     return Task{std::move(builder).finish(), tasks_[t].origins, std::nullopt, {}, false, {*product}};
   }
 

@@ -125,8 +125,9 @@ class MemoryPlanner {
       for (const Instr& instr : kernel.body) {
         const int source = instr.buffer;
         if (instr.kind != InstrKind::Load || instr.index != write.index || lives_[source].last != step ||
-            lives_[source].last_users > 1 || lives_[source].first == step || !can_give(source) || multiplies(task, source) ||
-            !are_alike(source, write.buffer) || std::ranges::count(kernel.writes, source, &Write::buffer) > 0) {
+            lives_[source].last_users > 1 || lives_[source].first == step || !can_give(source) ||
+            multiplies(task, source) || !are_alike(source, write.buffer) ||
+            std::ranges::count(kernel.writes, source, &Write::buffer) > 0) {
           continue;
         }
         std::vector<std::size_t> loads;

@@ -84,7 +84,8 @@ std::string to_string(const Program& program) {
   std::string text;
   for (const Task& task : program.tasks) {
     if (const Kernel* kernel = task.kernel()) {
-      for (const MatMul& product : task.products) text += concat("supply b", product.a.buffer, " @ b", product.b.buffer, "\n");
+      for (const MatMul& product : task.products)
+        text += concat("supply b", product.a.buffer, " @ b", product.b.buffer, "\n");
       text += to_string(*kernel);
     } else if (const auto* product = std::get_if<MatMul>(&task.work)) {
       text += concat("matmul b", product->out.buffer, " = b", product->a.buffer, " @ b", product->b.buffer, "\n");

@@ -221,7 +221,8 @@ TritonSchedule schedule_triton_product(const Kernel& kernel, const Target& targe
 
 ProductRules triton_rules(const Program& program) {
   return {[&](const MatMul& product) {
-            const bool fits = is_half(program.buffers[product.out.buffer].dtype) && product.out.layout.sizes.size() == 2;
+            const bool fits =
+                is_half(program.buffers[product.out.buffer].dtype) && product.out.layout.sizes.size() == 2;
             return fits ? nullptr : "Triton's template multiplies only single half-precision matrices";
           },
           // It gains only by its epilogue.

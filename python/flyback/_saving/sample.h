@@ -216,8 +216,8 @@ class Launch : public Operands {
   bool starts_early = false;  // before the kernel ahead of it ends
 
   // A tensor map of four dims, outermost first. The argument is its address, and the launch passes what lies there.
-  Argument map(const Tensor& tensor, std::int64_t offset, std::vector<cuuint64_t> sizes, std::vector<cuuint64_t> strides,
-               std::vector<cuuint32_t> box) {
+  Argument map(const Tensor& tensor, std::int64_t offset, std::vector<cuuint64_t> sizes,
+               std::vector<cuuint64_t> strides, std::vector<cuuint32_t> box) {
     decltype(&cuTensorMapEncodeTiled) encode = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", reinterpret_cast<void**>(&encode), 12000,
                                            cudaEnableDefault));

@@ -105,8 +105,8 @@ class AttentionWriter {
     code.line("#include \"flyback/", form.header, ".cuh\"");
     code.line();
     code.line("using Attention = fb::", form.type, "<", call_.type_of(x.query), ", ",
-              x.mask ? call_.type_of(*x.mask) : "fb::NoMask", ", ", x.query.layout.sizes[3], ", ", x.value.layout.sizes[3],
-              ", ", x.is_causal ? "true" : "false", form.more_arguments, ">;");
+              x.mask ? call_.type_of(*x.mask) : "fb::NoMask", ", ", x.query.layout.sizes[3], ", ",
+              x.value.layout.sizes[3], ", ", x.is_causal ? "true" : "false", form.more_arguments, ">;");
     code.line("static_assert(Attention::kThreads == ", emitted_.code.block_threads,
               " && Attention::kRows == ", form.rows, ");");
     code.line();
@@ -158,7 +158,7 @@ class AttentionWriter {
 }  // namespace
 
 EmittedTemplate emit_attention(const FusedAttention& attention, const std::vector<ProgramBuffer>& buffers,
-                                const std::function<bool(int)>& is_aligned, const Target& target) {
+                               const std::function<bool(int)>& is_aligned, const Target& target) {
   return AttentionWriter(buffers, is_aligned, target).write(attention);
 }
 

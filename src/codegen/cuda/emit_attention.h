@@ -14,6 +14,6 @@ namespace flyback {
 
 // `is_aligned` says whether a buffer may be assumed to start at a multiple of 16 bytes.
 EmittedTemplate emit_attention(const FusedAttention& attention, const std::vector<ProgramBuffer>& buffers,
-                                const std::function<bool(int)>& is_aligned, const Target& target);
+                               const std::function<bool(int)>& is_aligned, const Target& target);
 
 }  // namespace flyback

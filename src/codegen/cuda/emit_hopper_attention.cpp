@@ -31,8 +31,7 @@ class AttentionWriter {
  public:
   // Taller tiles would see more of what a mask hides.
   AttentionWriter(const FusedAttention& x, const Program& program, const Target& target, bool may_be_taller)
-      : call(emitted_, program.buffers),
-        x_(x),
+      : x_(x),
         result_{x.result, program.buffers[x.result].layout},
         program_(program),
         target_(target),
@@ -43,6 +42,7 @@ class AttentionWriter {
     if (may_be_taller && width_ == 64 && 0.88 * duration(3) < duration(2)) groups_ = 3;
   }
 
+  [[nodiscard]] TemplateCall& call() { return call_; }
   [[nodiscard]] int rows() const { return 64 * groups_; }
 
   EmittedTemplate write(const std::string& name, const Variation& variation, const std::string& functions) && {
@@ -59,7 +59,7 @@ class AttentionWriter {
               variation.keeps.empty() ? "true" : variation.keeps, "; };");
     body.line("using Rules = fb::Rules<", variation.score.empty() && x_.scale > 0 ? "false" : "true",
               ", decltype(score), decltype(keeps)>;");
-    body.line("using Attention = fb::HopperAttention<", call.type_of(x_.query), ", ", depth_, ", ", width_, ", ",
+    body.line("using Attention = fb::HopperAttention<", call_.type_of(x_.query), ", ", depth_, ", ", width_, ", ",
               groups_, ", ", stages, ", ", variation.keys_type, ", Rules>;");
     body.line("static_assert(Attention::kThreads == ", threads, " && Attention::kSharedBytes == ", shared_bytes, ");");
     body.open("const Attention attention");
@@ -76,15 +76,9 @@ class AttentionWriter {
     emitted_.launch.work = min(tiles(groups_), target_.multiprocessors);
     emitted_.source = concat("// ", emitted_.schedule, "\n#include \"flyback/hopper_attention.cuh\"\n", functions,
                              "\nextern \"C\" __global__ void __launch_bounds__(", threads, ", 1) ", name, "(",
-                             call.declarations(), ") ", body.text());
+                             call_.declarations(), ") ", body.text());
     return std::move(emitted_);
   }
-
- private:
-  EmittedTemplate emitted_;
-
- public:
-  TemplateCall call;
 
  private:
   [[nodiscard]] Expr tiles(int groups) const {
@@ -105,13 +99,13 @@ class AttentionWriter {
       if (strides[dim] == 0) sizes[dim] = 1;
       if (sizes[dim] == 1) strides[dim] = kAnyStride;
     }
-    return concat('{', call.map(name, tensor, sizes, strides, box_rows, 64, is_written),
+    return concat('{', call_.map(name, tensor, sizes, strides, box_rows, 64, is_written),
                   sizes[0] == 1 ? ", false" : ", true", sizes[1] == 1 ? ", false}" : ", true}");
   }
 
   std::string row_results(const char* name, int buffer, double factor) {
     if (buffer < 0) return "{}";
-    return concat('{', call.pointer(name, {buffer, program_.buffers[buffer].layout}, {}, true), ", ",
+    return concat('{', call_.pointer(name, {buffer, program_.buffers[buffer].layout}, {}, true), ", ",
                   c_literal(convert(factor, DType::Float32), DType::Float32), '}');
   }
 
@@ -122,7 +116,7 @@ class AttentionWriter {
             heads("keys", x_.key, kBlockKeys),
             heads("values", x_.value, kBlockKeys),
             heads("result", result_, 64, true),
-            concat('{', call.extents({query[0], query[1], key[1], query[2], key[2]}), '}'),
+            concat('{', call_.extents({query[0], query[1], key[1], query[2], key[2]}), '}'),
             c_literal(convert(x_.scale, DType::Float32), DType::Float32),
             variation.keys,
             concat("{score, keeps, ", variation.fault_word, '}'),
@@ -137,6 +131,8 @@ class AttentionWriter {
   int depth_;
   int width_;
   int groups_ = 2;
+  EmittedTemplate emitted_;
+  TemplateCall call_{emitted_, program_.buffers};
 };
 
 // Writes the function, and returns a call of it.
@@ -182,7 +178,7 @@ std::string block_table(TemplateCall& call, const char* name, const std::optiona
 
 EmittedTemplate emit_hopper_attention(const FusedAttention& attention, const Program& program, const Target& target) {
   cuda::AttentionWriter writer(attention, program, target, !attention.mask && !attention.is_causal);
-  cuda::TemplateCall& call = writer.call;
+  cuda::TemplateCall& call = writer.call();
   cuda::Variation variation{
       concat("fb::DenseKeys<", writer.rows(), ", fb::Masked::", attention.is_causal ? "Later>" : "None>")};
   variation.words = concat(attention.is_causal ? ", causal" : "", attention.mask ? ", masked" : "");
@@ -201,7 +197,7 @@ EmittedTemplate emit_hopper_attention(const FusedAttention& attention, const Pro
 EmittedTemplate emit_hopper_attention(const FlexAttention& attention, const Program& program, const Specialiser& known,
                                       const Target& target, bool reports_faults) {
   cuda::AttentionWriter writer(attention.operands, program, target, false);
-  cuda::TemplateCall& call = writer.call;
+  cuda::TemplateCall& call = writer.call();
   cuda::Variation variation{concat("fb::DenseKeys<128, fb::Masked::", attention.mask_mod ? "Any>" : "None>")};
   variation.log_factor = std::numbers::log2e;
   if (const std::optional<ListedBlocks>& blocks = attention.blocks) {

@@ -6,8 +6,9 @@
 
 namespace flyback {
 
-// With `reports_faults`, a bad index in one of the functions sets the host's word. Otherwise it traps.
 EmittedTemplate emit_hopper_attention(const FusedAttention& attention, const Program& program, const Target& target);
+
+// With `reports_faults`, a bad index in one of the functions sets the host's word. Otherwise it traps.
 EmittedTemplate emit_hopper_attention(const FlexAttention& attention, const Program& program, const Specialiser& known,
                                       const Target& target, bool reports_faults);
 

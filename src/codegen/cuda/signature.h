@@ -11,7 +11,8 @@
 namespace flyback::cuda {
 
 // For those that are passed. A pointer is bK, or gK if it is among `staged`.
-std::vector<std::string> declare(const Specialisation& parameters, bool is_restricted, std::span<const int> staged = {});
+std::vector<std::string> declare(const Specialisation& parameters, bool is_restricted,
+                                 std::span<const int> staged = {});
 
 // The first lines of its body: the types `index` and `count`, and each size as sK.
 void name_sizes(CodeWriter& code, const Specialisation& parameters);

@@ -21,7 +21,8 @@ void TemplateCall::add(const Parameter& parameter, LaunchArgument argument, std:
   if (parameter.passed_bytes() > 0) declarations_.push_back(std::move(declaration));
 }
 
-std::string TemplateCall::pointer(const std::string& name, const TensorRef& tensor, Assumptions assumed, bool is_written) {
+std::string TemplateCall::pointer(const std::string& name, const TensorRef& tensor, Assumptions assumed,
+                                  bool is_written) {
   add({Kind::Pointer, buffers_[tensor.buffer].dtype, is_written, assumed}, {tensor.buffer, tensor.layout.offset},
       concat(is_written ? "" : "const ", type_of(tensor), emitted_.code.needs.starts_early ? "* " : "* __restrict__ ",
              name));
@@ -61,7 +62,10 @@ std::string TemplateCall::map(const std::string& name, const TensorRef& tensor, 
   constexpr int kSwizzleOf128 = 3;
   const DType dtype = buffers_[tensor.buffer].dtype;
   const int bytes = bytes_of(dtype);
-  TensorMap map{std::move(sizes), {}, {1, 1, box_rows, box_columns}, bytes == 1 ? kBytes : kPairsOfBytes,
+  TensorMap map{std::move(sizes),
+                {},
+                {1, 1, box_rows, box_columns},
+                bytes == 1 ? kBytes : kPairsOfBytes,
                 box_columns * bytes == 64 ? kSwizzleOf64 : kSwizzleOf128};
   add({Kind::Map, dtype, is_written, {.multiple_of_16 = true}}, {tensor.buffer, tensor.layout.offset},
       "const __grid_constant__ fb::TensorMap " + name);

@@ -27,7 +27,8 @@ class TemplateCall {
   // A tensor of bools has bytes.
   [[nodiscard]] std::string type_of(const TensorRef& tensor) const;
 
-  std::string pointer(const std::string& name, const TensorRef& tensor, Assumptions assumed = {}, bool is_written = false);
+  std::string pointer(const std::string& name, const TensorRef& tensor, Assumptions assumed = {},
+                      bool is_written = false);
   std::string size(const Expr& value, DType type = DType::Int64);
   // Of 32 bits, which encoding the map that has them confirms.
   std::string extents(const Shape& values);

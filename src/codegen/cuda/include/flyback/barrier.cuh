@@ -95,7 +95,9 @@ struct Ring {
 };
 
 // Barriers by number, for some of a block's warps. Number 0 is that of __syncthreads.
-FB_INLINE void meet(int number, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory"); }
+FB_INLINE void meet(int number, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
 FB_INLINE void signal(int number, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }

@@ -32,7 +32,8 @@ template <int kBlocks = 1>
 FB_INLINE void load_box(u32 to, const TensorMap* map, Corner at, Barrier landed) {
   if constexpr (kBlocks == 1) {
     asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%5], [%0, {%1, %2, %3, %4}], [%6];"
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%5], [%0, {%1, %2, %3, %4}], "
+        "[%6];"
         :
         : FB_BOX(map, at), "r"(to), "r"(landed.address)
         : "memory");
