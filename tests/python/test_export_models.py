@@ -13,7 +13,13 @@ from safetensors.torch import load_file, save_file
 from torch.export import Dim
 
 import flyback
-from flyback.testing import _contract, instantiate_device_type_tests, instantiate_parametrized_tests, parametrize
+from flyback.testing import (
+    _contract,
+    instantiate_device_type_tests,
+    instantiate_parametrized_tests,
+    parametrize,
+    subtest,
+)
 
 RUNNER = Path(flyback._core.__file__).parent / "bin" / "flyback-run"
 PRETRAINED = {
@@ -62,7 +68,11 @@ def assert_runs_as_eager(path, model, calls, constants, device):
 @instantiate_parametrized_tests
 class TestPretrained:
     @pytest.mark.pretrained
-    @parametrize("name", [*PRETRAINED, "resnet"], name_fn=str)
+    @parametrize(
+        "name",
+        ["gpt2", "resnet", *(subtest(name, name, [pytest.mark.slow]) for name in ("bert", "vit"))],
+        name_fn=str,
+    )
     def test_matches_eager(self, name, tmp_path):
         if name == "resnet":
             model = download(pytest.importorskip("timm").create_model, "resnet18.a1_in1k", pretrained=True).eval()
