@@ -80,6 +80,7 @@ struct Kernel {
   [[nodiscard]] bool has_reduced_axes() const;
   [[nodiscard]] bool has_scan() const;
   [[nodiscard]] Expr points(bool reduced) const;  // the product of the reduced, or of the other, extents
+  [[nodiscard]] std::vector<int> write_numbers() const;
 };
 
 std::string to_string(const Kernel& kernel);

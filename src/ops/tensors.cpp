@@ -1,10 +1,9 @@
 #include "ops/tensors.h"
 
-#include "ops/random.h"
-
 #include <algorithm>
 #include <utility>
 
+#include "ops/random.h"
 #include "support/error.h"
 
 namespace flyback {

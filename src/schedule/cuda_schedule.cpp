@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 
 #include "schedule/axes.h"
 #include "schedule/candidates.h"
 #include "schedule/vector_access.h"
+#include "support/rounding.h"
 #include "support/text.h"
 
 namespace flyback {
@@ -29,14 +29,6 @@ struct Leaning {
   bool is_plain = false;  // no clusters, and no rows in shared memory
 };
 constexpr std::array<Leaning, kCandidates> kLeanings{{{}, {2, 1}, {0.5, 1}, {1, 2}, {1, 0.5}, {1, 1, true}}};
-
-int scaled(int value, double factor) { return std::max(static_cast<int>(value * factor), 1); }
-
-std::int64_t divide_up(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
-
-int power_of_two(std::int64_t wanted, int least, int most) {
-  return static_cast<int>(std::bit_ceil(static_cast<std::uint64_t>(std::clamp<std::int64_t>(wanted, least, most))));
-}
 
 // Whether a loop over the rows would have to run more than once.
 bool reads_rows_again(const Kernel& kernel) {
@@ -100,7 +92,7 @@ class Scheduler {
     double loaded = 0;
     for (const Access& access : accesses_of(s_.kernel)) loaded += access.is_write ? 0 : access.bytes;
     const double per_vector = std::max(loaded / points, 2.0) * s_.lanes;
-    return scaled(power_of_two(static_cast<std::int64_t>(bytes_in_flight / per_vector), 1, s_.lanes > 1 ? 4 : 16),
+    return scaled(power_above(static_cast<std::int64_t>(bytes_in_flight / per_vector), 1, s_.lanes > 1 ? 4 : 16),
                   leaning_.depth);
   }
 
@@ -122,7 +114,7 @@ class Scheduler {
   void schedule_pointwise() {
     choose_pointwise_lanes();
     const std::int64_t vectors = s_.steps(false).hint();
-    s_.unroll = std::min(unroll_for_latency(kBytesInFlight), power_of_two(vectors / (4 * busy_), 1, 8));
+    s_.unroll = std::min(unroll_for_latency(kBytesInFlight), power_above(vectors / (4 * busy_), 1, 8));
     s_.is_small = vectors < busy_;
     s_.plain_threads = block_of(s_.is_small ? 128 : 256);
   }
@@ -155,7 +147,7 @@ class Scheduler {
     const std::int64_t elements = length.constant();
     if (!length.is_constant() || elements > kLongestRow || kernel.axes[0].extent.hint() * elements < 8 * busy_)
       return false;
-    const int threads = power_of_two(divide_up(elements, scaled(kElementsForThread, leaning_.depth)), 1, kWarp);
+    const int threads = power_above(divide_up(elements, scaled(kElementsForThread, leaning_.depth)), 1, kWarp);
     const int rows = std::max(block_of(128) / threads, kMostLanes);
 
     const Expr dense = kernel.axis(0) * length + kernel.axis(1);
@@ -201,7 +193,7 @@ class Scheduler {
     if (is_reread && vectors > std::int64_t{most_held} * kMostThreads / 2) {
       blocks = std::max(blocks, divide_up(vectors, std::int64_t{most_held} * block_of(256)));
     }
-    return power_of_two(blocks, 1, most);
+    return power_above(blocks, 1, most);
   }
 
   void schedule_rows() {
@@ -230,7 +222,7 @@ class Scheduler {
     if (!s_.resident && threads > 256) {
       // Wider blocks than this wait longer at their ends, and pay only where rows are few or too long for the cache.
       const bool wide = rows * s_.cluster * 256 < busy_ || is_reread;
-      threads = block_of(power_of_two(wide ? divide_up(threads, scans ? 1 : 2) : 256, 256, kMostThreads));
+      threads = block_of(power_above(wide ? divide_up(threads, scans ? 1 : 2) : 256, 256, kMostThreads));
     }
     // A short row's threads should still cover a 32-byte sector between them.
     threads = std::max(threads, std::min<std::int64_t>(vectors, divide_up(16, s_.lanes)));
@@ -239,7 +231,7 @@ class Scheduler {
     if (s_.cluster > 1) threads = std::max<std::int64_t>(threads, kWarp);
     if (threads > kWarp && given_threads_ > 0) threads = given_threads_;
     s_.reduced_threads =
-        threads <= kWarp ? power_of_two(threads, 1, kWarp)
+        threads <= kWarp ? power_above(threads, 1, kWarp)
                          : static_cast<int>(std::min<std::int64_t>(divide_up(threads, kWarp) * kWarp, most_threads));
     const std::int64_t steps = divide_up(vectors, s_.reduced_threads);
     s_.unroll = static_cast<int>(s_.resident ? steps : std::min<std::int64_t>(unroll, steps));
@@ -255,9 +247,9 @@ class Scheduler {
     // few blocks would each take many steps, they are larger and keep 8.
     const bool is_narrow = given_threads_ == 0 && columns * s_.lanes <= 1024 && rows >= 256;
     const int threads = is_narrow ? (rows >= 512 ? kMostThreads : 512) : block_of(256);
-    const int across = power_of_two(std::min<std::int64_t>(columns, (is_narrow ? 8 : kWarp) / s_.lanes), 1, kWarp);
+    const int across = power_above(std::min<std::int64_t>(columns, (is_narrow ? 8 : kWarp) / s_.lanes), 1, kWarp);
     const std::int64_t wanted = std::min(divide_up(2 * busy_, columns), divide_up(rows, std::min(unroll, 4)));
-    s_.reduced_threads = power_of_two(wanted, 1, threads / across);
+    s_.reduced_threads = power_above(wanted, 1, threads / across);
     s_.plain_threads = is_narrow ? std::max(across, kWarp / s_.reduced_threads) : threads / s_.reduced_threads;
     const std::int64_t steps = divide_up(rows, s_.reduced_threads);
     s_.resident = length.is_constant() && steps <= std::min(kResidentElements / s_.lanes, 16);

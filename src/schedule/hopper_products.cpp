@@ -48,7 +48,7 @@ double microseconds_without_template(const Task& task) {
     total += library_start +
              rows * std::max(products / kProductsEach, (bytes(each.a) + bytes(each.b) + result_bytes) / kBytesEach);
   }
-  if (epilogue.writes.back().buffer == task.products[0].out.buffer) return total;
+  if (is_bare_product(task)) return total;
   double moved = result_bytes * static_cast<double>(task.products.size());
   for (const Access& access : accesses_of(epilogue)) moved += access.bytes;
   return total + kKernelStart + moved / kBytesEach;
@@ -186,8 +186,7 @@ ProductRules hopper_rules(const Program& program, const Specialiser& known, cons
     double otherwise = 0;
     for (const Task& task : tasks) otherwise += microseconds_without_template(task);
     const ProductWork work = work_of(tasks, program, known);
-    const bool is_alone =
-        tasks.size() == 1 && tasks[0].kernel()->writes.back().buffer == tasks[0].products[0].out.buffer;
+    const bool is_alone = tasks.size() == 1 && is_bare_product(tasks[0]);
     // With nothing to fuse, the library is as quick on many rows, and needs no build.
     if (is_alone && work.rows > kFewRows && (work.epilogue.instructions == 0 || is_staggered(tasks[0].products[0])))
       return false;

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <cmath>
 
+#include "support/rounding.h"
 #include "support/text.h"
 
 namespace flyback {
 namespace {
 
-constexpr int kStepBytes = 128;  // of each row, in one stage
 constexpr int kMostSharedBytes = 227 * 1024;
 // Two such blocks share a multiprocessor, so the next kernel can start while this one ends.
 constexpr int kHalfOfSharedBytes = 113 * 1024;
@@ -27,8 +27,6 @@ constexpr double kLoadTime = 700;
 constexpr double kPromotionTime = 30;
 constexpr double kClusterTime = 400;
 constexpr double kBytesBetweenBlocks = 30;
-
-std::int64_t parts(std::int64_t all, std::int64_t each) { return (all + each - 1) / each; }
 
 class Estimator {
  public:
@@ -65,24 +63,24 @@ class Estimator {
 
  private:
   [[nodiscard]] int width(const ProductSchedule& s) const { return w_.is_paired ? s.columns / 2 : s.columns; }
-  [[nodiscard]] std::int64_t steps() const { return parts(w_.depth_bytes, kStepBytes); }
+  [[nodiscard]] std::int64_t steps() const { return divide_up(w_.depth_bytes, kStepBytes); }
 
   // Groups are uneven, and so end anywhere in a tile.
   [[nodiscard]] std::int64_t tiles_down(std::int64_t tall) const {
-    if (!w_.is_grouped) return w_.batches * parts(w_.rows, tall);
-    return std::max(parts(w_.batches * (w_.rows + tall / 2), tall), std::min(w_.batches, w_.most_rows));
+    if (!w_.is_grouped) return w_.batches * divide_up(w_.rows, tall);
+    return std::max(divide_up(w_.batches * (w_.rows + tall / 2), tall), std::min(w_.batches, w_.most_rows));
   }
 
   [[nodiscard]] double nanoseconds(const ProductSchedule& s) const {
     std::int64_t across = 0;
     std::int64_t columns = 0;
     for (const std::int64_t part : w_.columns) {
-      across += parts(part, width(s));
+      across += divide_up(part, width(s));
       columns += w_.is_paired ? 2 * part : part;
     }
     const std::int64_t blocks = tiles_down(s.rows * s.sharers) * s.sharers * across * s.split;
-    const auto waves = static_cast<double>(parts(blocks, multiprocessors_));
-    const auto own_steps = static_cast<double>(parts(steps(), s.split));
+    const auto waves = static_cast<double>(divide_up(blocks, multiprocessors_));
+    const auto own_steps = static_cast<double>(divide_up(steps(), s.split));
 
     const double reading = (s.rows / 64.0 * (64 + s.columns) + s.loaded_rows + s.columns) * kStepBytes / kSharedBytes;
     // The chip is held to its power, so reading costs time even where it hides behind the products.

@@ -9,6 +9,8 @@
 
 namespace flyback {
 
+inline constexpr int kStepBytes = 128;  // of each row, in one stage
+
 struct EpilogueCost {
   double instructions = 0;     // for each result, roughly as the GPU counts them; 0 if TMA stores the tile
   int loads = 0;               // that each row waits for

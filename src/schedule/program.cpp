@@ -58,6 +58,8 @@ BufferUse buffers_used(const Program& program, Task& task) {
   return use;
 }
 
+bool is_bare_product(const Task& task) { return task.kernel()->writes.back().buffer == task.products[0].out.buffer; }
+
 bool multiplies(const Task& task, int buffer) {
   return std::ranges::any_of(task.products, [&](const Product& product) {
     const auto is_it = [&](const std::optional<TensorRef>& tensor) { return tensor && tensor->buffer == buffer; };

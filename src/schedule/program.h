@@ -68,6 +68,9 @@ BufferUse buffers_used(const Program& program, Task& task);
 // Whether the buffer is an operand of one of the task's `products`.
 bool multiplies(const Task& task, int buffer);
 
+// Whether the epilogue of the task's `products` only stores the first of them.
+bool is_bare_product(const Task& task);
+
 // Whether each buffer that a kernel both reads and writes is used as loop.h allows.
 bool updates_in_place_safely(const Kernel& kernel);
 

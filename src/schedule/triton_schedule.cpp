@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <utility>
 
 #include "ir/kernel_builder.h"
@@ -10,6 +9,7 @@
 #include "schedule/axes.h"
 #include "schedule/candidates.h"
 #include "schedule/cuda_schedule.h"
+#include "support/rounding.h"
 #include "support/text.h"
 
 namespace flyback {
@@ -31,16 +31,6 @@ struct Leaning {
   double warps = 1;
 };
 constexpr std::array<Leaning, kCandidates> kLeanings{{{}, {2, 1}, {0.5, 1}, {1, 2}, {1, 0.5}, {2, 2}}};
-
-int power_above(std::int64_t wanted, int least, int most) {
-  return static_cast<int>(std::bit_ceil(static_cast<std::uint64_t>(std::clamp<std::int64_t>(wanted, least, most))));
-}
-
-int power_below(std::int64_t wanted, int least, int most) {
-  return static_cast<int>(std::bit_floor(static_cast<std::uint64_t>(std::clamp<std::int64_t>(wanted, least, most))));
-}
-
-int scaled(int value, double factor) { return std::max(static_cast<int>(value * factor), 1); }
 
 class Scheduler {
  public:
@@ -226,9 +216,7 @@ ProductRules triton_rules(const Program& program) {
             return fits ? nullptr : "Triton's template multiplies only single half-precision matrices";
           },
           // It gains only by its epilogue.
-          [](std::span<const Task> tasks) {
-            return tasks[0].kernel()->writes.back().buffer != tasks[0].products[0].out.buffer;
-          }};
+          [](std::span<const Task> tasks) { return !is_bare_product(tasks[0]); }};
 }
 
 Kernel as_sum_of_products(const Task& task, DType dtype) {

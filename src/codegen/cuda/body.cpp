@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <numeric>
 #include <utility>
 
 #include "codegen/cuda/region.h"
@@ -127,8 +126,7 @@ class BodyWriter {
 
   [[nodiscard]] Work all_writes() const {
     Work work;
-    work.writes.resize(kernel_.writes.size());
-    std::iota(work.writes.begin(), work.writes.end(), 0);
+    work.writes = kernel_.write_numbers();
     return work;
   }
 

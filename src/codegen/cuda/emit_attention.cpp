@@ -6,6 +6,7 @@
 
 #include "codegen/c_text.h"
 #include "codegen/cuda/region.h"
+#include "support/rounding.h"
 
 namespace flyback {
 namespace {
@@ -61,7 +62,7 @@ std::optional<Form> short_form(const FusedAttention& x, const Target& target) {
 
   const std::int64_t expected_keys = keys.is_constant() ? keys.constant() : std::max(keys.hint(), kGrownKeys);
   const auto parts = [](std::int64_t all, std::int64_t each) {
-    return std::max<std::int64_t>((all + each - 1) / each, 1);
+    return std::max<std::int64_t>(divide_up(all, each), 1);
   };
   const std::int64_t steps = parts(expected_keys, kWarpKeys);
   const std::int64_t most_warps = width <= 64 && sizes[3].constant() <= 64 ? 8 : 4;  // by shared memory and registers

@@ -1,7 +1,6 @@
 #include "codegen/cuda/emit_epilogue.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "codegen/cuda/draws.h"
 #include "codegen/cuda/region.h"
@@ -63,8 +62,7 @@ void write_epilogue(CodeWriter& code, const std::string& name, const Specialised
   code.line("const auto [i1, live, products] = tile.vectors<index, U, V>(top, column);");
   writer.supply([](int number) { return concat("products[", number, "]"); }, true);
   Work work;
-  work.writes.resize(s.kernel.writes.size());
-  std::iota(work.writes.begin(), work.writes.end(), 0);
+  work.writes = s.kernel.write_numbers();
   writer.write({true, s.lanes > 1, "live[u]", false, {}}, work);
   code.close();
   code.close();

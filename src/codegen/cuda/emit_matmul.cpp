@@ -13,8 +13,6 @@ namespace flyback {
 namespace cuda {
 namespace {
 
-constexpr int kStepBytes = 128;
-
 // Where the ranges of a dynamic number of rows end, and a number that is typical of each.
 struct RowRange {
   std::int64_t last;

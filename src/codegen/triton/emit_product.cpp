@@ -2,7 +2,6 @@
 // store.
 #include <algorithm>
 #include <array>
-#include <numeric>
 
 #include "codegen/triton/emit.h"
 #include "codegen/triton/function.h"
@@ -180,9 +179,7 @@ class ProductWriter {
 
   void write_epilogue() {
     values_.provide(sum_, {"total", kDown | kAcross});
-    std::vector<int> writes(kernel_.writes.size());
-    std::iota(writes.begin(), writes.end(), 0);
-    values_.store(writes, [](const Write&) { return kDown | kAcross; });
+    values_.store(kernel_.write_numbers(), [](const Write&) { return kDown | kAcross; });
   }
 
   const Specialised& specialised_;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <numeric>
 
 #include "codegen/triton/reductions.h"
 #include "codegen/triton/values.h"
@@ -57,9 +56,7 @@ class BodyWriter {
       place(s_.down_axis, program, s_.form == Form::Pointwise ? "index" : "row");
     }
     if (s_.kernel.has_reduced_axes()) return write_reduction(code_, values_, s_, index_type_);
-    std::vector<int> writes(s_.kernel.writes.size());
-    std::iota(writes.begin(), writes.end(), 0);
-    values_.store(writes, [&](const Write&) { return block.dims(); });
+    values_.store(s_.kernel.write_numbers(), [&](const Write&) { return block.dims(); });
   }
 
  private:

@@ -1,7 +1,6 @@
 #include "codegen/triton/reductions.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "codegen/triton/operations.h"
 #include "ir/dependence.h"
@@ -70,8 +69,7 @@ class ReductionWriter {
 
   template <class Chosen>
   [[nodiscard]] std::vector<int> writes_that(const Chosen& chosen) const {
-    std::vector<int> numbers(kernel_.writes.size());
-    std::iota(numbers.begin(), numbers.end(), 0);
+    std::vector<int> numbers = kernel_.write_numbers();
     std::erase_if(numbers, [&](int number) { return !chosen(kernel_.writes[number]); });
     return numbers;
   }

@@ -11,6 +11,7 @@
 #include "runtime/cpu/openmp.h"
 #include "runtime/scratch_memory.h"
 #include "support/error.h"
+#include "support/rounding.h"
 
 namespace flyback {
 namespace {
@@ -30,8 +31,6 @@ constexpr std::int64_t kPageFloats = 1024;
 // that sgemm reads: the logits of a language model take a quarter less time.
 constexpr std::int64_t kStreams = 4;
 constexpr std::int64_t kLeastFloatsForStreams = 1 << 18;  // more than an L2 cache holds
-
-std::int64_t divide_up(std::int64_t count, std::int64_t step) { return (count + step - 1) / step; }
 
 struct Matrix {
   float* data;
