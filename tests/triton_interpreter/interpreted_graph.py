@@ -4,21 +4,10 @@ import functools
 import linecache
 
 import mended_interpreter
-import torch
-from torch.utils import _pytree as pytree
+from plan_walker import CannotWalk, Walk, WalkedGraph, check_guard, span_of
 
-from flyback import _core
-from flyback._saving import plan as steps
-from flyback._schemas import DTYPES
 from flyback._triton import host_descriptor
 from flyback._triton_toolchain import toolchain
-
-TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
-SEED, OFFSET = 0x1234_5678_9ABC, 4 << 32
-
-
-class NotInterpretable(Exception):
-    """The plan holds CUDA, or a guard fails, after which only the real runner compiles again."""
 
 
 @functools.cache
@@ -30,111 +19,16 @@ def kernel_in(text, name):
     return scope[name]
 
 
-class InterpretedGraph:
-    """Takes the place of a CompiledGraph. Its kernels are built for sm_90 all the same."""
-
-    def __init__(self, graph, cuda_device, constants, *, callee_of, **options):
-        options |= {"target": "sm_90", "triton": toolchain()}
-        self._compiled = _core.CompiledGraph(graph, cuda_device, constants, callee_of=callee_of, **options)
-        self._plan, self._constants, self._callee_of = self._compiled.plan(), constants, callee_of
-        self.runs, self.runnable = 0, True
-
-    def __getattr__(self, name):
-        return getattr(self._compiled, name)
-
-    def __call__(self, inputs):
-        self.runs += 1
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            return _Run(self._plan, self._callee_of).outputs([*inputs, *self._constants])
-
-    def call_unboxed(self, *inputs):
-        return self(inputs)
+class InterpretedGraph(WalkedGraph):
+    def __init__(self, *arguments, **options):
+        super().__init__(_InterpretedWalk, *arguments, **options | {"triton": toolchain()})
 
 
-class _Run:
-    def __init__(self, plan, callee_of):
-        self._plan, self._callee_of = plan, callee_of
-        self._buffers, self._symbols = {}, {}
-
-    def outputs(self, inputs):
-        self._bind(self._plan.inputs, inputs)
-        for step in self._plan.steps:
-            getattr(self, f"_{type(step).__name__.lower()}")(step)
-        made = {}
-        return [made.setdefault(self._key(output), self._operand(output)) for output in self._plan.outputs]
-
-    def _size(self, size):
-        return size.evaluate(self._symbols)
-
-    def _sizes(self, sizes):
-        return [self._size(size) for size in sizes]
-
-    def _layout(self, layout):
-        return self._sizes(layout.sizes), self._sizes(layout.strides), self._size(layout.offset)
-
-    def _key(self, output):
-        return repr((output.buffer, self._layout(output.layout))) if isinstance(output, steps.TensorRef) else id(output)
-
-    def _bind(self, bindings, values):
-        found = {}
-        for binding, value in zip(bindings, values, strict=True):
-            pairs = [(binding.integer, value)] if binding.kind == "integer" else []
-            if binding.kind in ("tensor", "object"):
-                self._buffers[binding.buffer] = value
-            if binding.kind == "tensor":
-                layout = self._plan.buffers[binding.buffer].layout
-                pairs = zip([*layout.sizes, *layout.strides], [*value.shape, *value.stride()], strict=True)
-            for size, number in pairs:
-                found.setdefault(size.symbol, number)
-        found.pop(None, None)
-        self._symbols = found | self._symbols
-
-    def _operand(self, operand):
-        if isinstance(operand, _core.Expr):
-            return self._size(operand)
-        if not isinstance(operand, steps.TensorRef):
-            return operand and self._buffers[operand.buffer]
-        whole, layout = self._buffers[operand.buffer], self._layout(operand.layout)
-        if layout == self._layout(self._plan.buffers[operand.buffer].layout):
-            return whole
-        return whole.as_strided(*layout[:2], whole.storage_offset() + layout[2])
-
-    def _allocate(self, step):
-        dtype, _, layout = self._plan.buffers[step.buffer]
-        tensor = self._buffers[step.buffer] = torch.empty_strided(*self._layout(layout)[:2], dtype=TORCH_DTYPES[dtype])
-        tensor.untyped_storage().fill_(0xFF)  # NaN or -1, wherever a kernel fails to write
-
-    def _reuse(self, step):
-        source = self._buffers.pop(step.source)
-        sizes, strides, _ = self._layout(self._plan.buffers[step.buffer].layout)
-        self._buffers[step.buffer] = source.new_empty(0).set_(source.untyped_storage(), 0, sizes, strides)
-
-    def _release(self, step):
-        del self._buffers[step.buffer]
-
-    def _matmul(self, step):
-        product = self._operand(step.a).double() @ self._operand(step.b).double()
-        self._operand(step.out).copy_(product + self._operand(step.bias) if step.bias else product)
-
-    def _hostcall(self, step):
-        if step.reserves_random:
-            return self._bind(step.results, [SEED, OFFSET, -1])
-        function, *arguments = self._callee_of(step.callee)
-        args, kwargs = pytree.tree_map_only(
-            _core.Slot, lambda slot: self._operand(step.operands[slot.index]), arguments
-        )
-        results = pytree.tree_leaves(function(*args, **kwargs)) if step.results else [function(*args, **kwargs)][:0]
-        self._bind(step.results, results)
-        for binding, result in zip(step.results, results, strict=True):
-            if binding.kind == "tensor" and result.layout == torch.strided and result.numel():
-                sizes, strides, _ = self._layout(self._plan.buffers[binding.buffer].layout)
-                if list(result.stride()) != strides:
-                    self._buffers[binding.buffer] = result.new_empty_strided(sizes, strides).copy_(result)
-
+class _InterpretedWalk(Walk):
     def _launch(self, launch):
         kernel, grid = self._plan.kernels[launch.kernel], tuple(self._sizes(launch.grid))
         if kernel.triton is None:
-            raise NotInterpretable(f"{kernel.name} is not in Triton")
+            raise CannotWalk(f"{kernel.name} is not in Triton")
         if 0 in grid:
             return
         mended_interpreter.allowed.clear()
@@ -145,12 +39,10 @@ class _Run:
     def _argument(self, formal, argument, maps):
         parameter, value = formal.parameter, self._size(argument.value)
         if argument.buffer < 0:
-            if (parameter.multiple_of_16 and value % 16) or (parameter.passed_bytes == 0 and value != 1):
-                raise NotInterpretable(f"{formal.name} is {value}")
+            check_guard(formal.name, parameter, value)
             return value
         whole = self._buffers[argument.buffer]
-        dims = zip(whole.shape, whole.stride(), strict=True)
-        span = 1 + sum((size - 1) * stride for size, stride in dims) if whole.numel() else 0
+        span = span_of(whole)
         mended_interpreter.allowed.append((whole.data_ptr(), whole.data_ptr() + span * whole.element_size()))
         start = whole.detach().as_strided([max(span - value, 0)], [1], whole.storage_offset() + min(value, span))
         if parameter.kind != "map":
