@@ -13,7 +13,7 @@ RUN := $(VENV)/bin/python
 unexport PYTHONDONTWRITEBYTECODE
 PIP := $(RUN) -m pip install --quiet --no-compile
 CMAKE := $(VENV)/bin/cmake -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE="$(abspath $(RUN))"
-CPP_FILES = $(shell find src include tests/cpp tests/fuzz bench examples -regex '.*\.\(cpp\|h\|hpp\|cuh\)')
+CPP_FILES = $(shell find src include tests/cpp tests/fuzz tests/simulator bench examples -regex '.*\.\(cpp\|h\|hpp\|cuh\)')
 LIBRARY_FOLDERS := import glob, sys, sysconfig; \
   print(":".join([*glob.glob(sysconfig.get_path("platlib") + "/nvidia/*/lib"), sys.prefix + "/lib"]))
 
@@ -41,6 +41,7 @@ test-cpp: $(VENV)/.has-build $(VENV)/.has-test
 test-python: $(VENV)/.has-test install
 	$(RUN) -m pytest -n 2 tests/python
 	$(RUN) -m pytest -n 2 tests/triton_interpreter
+	$(RUN) -m pytest -n 2 tests/simulator
 
 # Every minor version of Triton from 3.1 on, at a few hundred MB each.
 test-triton: $(VENV)/.has-test install
@@ -52,6 +53,7 @@ test-some-tritons: $(VENV)/.has-test install
 
 test-slow: $(VENV)/.has-test install
 	$(RUN) -m pytest -n 2 -m slow tests/python
+	$(RUN) -m pytest -n 2 -m slow tests/simulator
 
 # Both resume from their results, while flyback and PyTorch are unchanged.
 conformance: $(VENV)/.has-test install
@@ -91,6 +93,8 @@ lint-cpp: $(VENV)/.has-build $(VENV)/.has-lint
 	$(CMAKE) -B $(BUILD)/lint -DFLYBACK_TESTS=ON -DFLYBACK_PYTHON=ON -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
 	{ find src tests/cpp -mindepth 2 -name '*.cpp'; ls tests/cpp/*.cpp $(BUILD)/lint/layers/*/*.cpp; } | \
 	  xargs -P $(JOBS) -n 1 $(VENV)/bin/clang-tidy --quiet --config-file=.clang-tidy -p $(BUILD)/lint
+	ls tests/simulator/*.cpp | \
+	  xargs -P $(JOBS) -I {} $(VENV)/bin/clang-tidy --quiet --config-file=.clang-tidy {} -- -std=c++20 -Wall -Wextra
 
 format: $(VENV)/.has-lint
 	@$(VENV)/bin/clang-format -i $(CPP_FILES)

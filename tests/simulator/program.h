@@ -19,7 +19,7 @@ struct Fault : std::runtime_error {
 };
 
 // An instruction, or a form of one, that is not simulated.
-struct Unsupported {};
+struct Unsupported : std::exception {};
 
 // Addresses in every space but the shared one are generic from the start. Global ones are the host's own.
 inline constexpr u64 kSharedWindow = u64{1} << 60;

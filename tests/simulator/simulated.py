@@ -7,10 +7,11 @@ import struct
 from unittest import mock
 
 import ptx_simulator
+import templates
 import torch
 from plan_walker import CannotWalk, Walk, WalkedGraph, check_guard, span_of
 from ptx_simulator import Buffer, KernelFault, Shape
-from templates import ALWAYS, assert_near, in_float64
+from templates import ALWAYS, BF16, assert_near, in_float64
 
 from flyback._backend import backend_around
 from flyback._compile import compile_graph
@@ -35,6 +36,11 @@ class Simulated:
     def __call__(self, *args, **kwargs):
         return self._compiled(*args, **kwargs)
 
+    def compile_for(self, *args):
+        """Launches nothing. With dynamic sizes, small calls can then run the schedules that large ones get."""
+        with mock.patch.multiple(_SimulatedWalk, _launch=mock.DEFAULT, _matmul=mock.DEFAULT):
+            self(*args)
+
     def _compile(self, gm, example_inputs):
         def new_walk(plan, callee_of):
             return _SimulatedWalk(plan, callee_of, self, [schedule for _, _, schedule, _ in graph.launches()])
@@ -45,18 +51,23 @@ class Simulated:
         return graph
 
 
-def check(fn, *calls, words="wgmma", launches=None, exact=None, ulps=2, seeds=2, **settings):
+def randn(*shapes, dtype=BF16):
+    return templates.randn(*shapes, dtype=dtype, device="cpu")
+
+
+def check(fn, *calls, words="wgmma", launches=None, exact=None, ulps=2, seeds=2, compiled_for=None, **settings):
     """As templates.check, on CPU tensors. `launches` counts those of each call. Gives the Simulated."""
     simulated = Simulated(fn, **settings)
+    if compiled_for:
+        simulated.compile_for(*compiled_for)
     for args, _ in itertools.product(calls, range(seeds)):
         before = len(simulated.schedules)
         assert_near(simulated(*args), in_float64(exact or fn, *args), ulps)
+        left_out = [it for graph in simulated.graphs for it in (*graph.fallbacks(), *graph.library_calls())]
+        assert not left_out, left_out
         found = simulated.schedules[before:]
         assert any(words in schedule for schedule in found), found
         assert launches in (None, len(found)), found
-    for graph in simulated.graphs:
-        assert not graph.fallbacks()
-        assert not graph.library_calls()
     return simulated
 
 
