@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "ir/kernel_builder.h"
+#include "ir/positions.h"
 #include "support/error.h"
 
 namespace flyback {
@@ -179,36 +180,6 @@ NodeId GraphBuilder::random(const Draw& draw, DType dtype, Shape sizes, Expr pos
   return append(std::move(node));
 }
 
-std::optional<Expr> GraphBuilder::as_index(NodeId x, int depth) const {
-  const Node& node = (*this)[x];
-  if (node.dtype != DType::Int64 || depth == kMaxViewChain) return std::nullopt;
-  if (node.kind == NodeKind::Index || node.kind == NodeKind::Constant) {
-    const Expr value = node.kind == NodeKind::Index ? node.index[0] : std::get<std::int64_t>(node.value);
-    // Far from where a sum could wrap.
-    const auto is_small = [](std::int64_t number) { return Assumptions::of(number).fits_32_bits; };
-    const bool has_small_terms = std::ranges::all_of(value.terms(), is_small, &Term::coefficient);
-    return has_small_terms && is_small(value.constant()) ? std::optional(value) : std::nullopt;
-  }
-  const bool is_view = node.kind == NodeKind::View && node.operands.size() == 1;
-  if (!is_view && !(node.kind == NodeKind::Map && (node.op == Op::Add || node.op == Op::Sub))) return std::nullopt;
-  const std::optional<Expr> first = as_index(node.operands[0], depth + 1);
-  if (!first) return std::nullopt;
-  if (is_view) return first->substitute(replace_axes(node.index));
-  const std::optional<Expr> second = as_index(node.operands[1], depth + 1);
-  if (!second) return std::nullopt;
-  return node.op == Op::Add ? *first + *second : *first - *second;
-}
-
-std::optional<bool> GraphBuilder::settled_comparison(Op op, NodeId a, NodeId b) const {
-  const std::optional<Expr> left = as_index(a);
-  const std::optional<Expr> right = left ? as_index(b) : std::nullopt;
-  if (!right) return std::nullopt;
-  const Expr least_right = op == Op::Lt ? *left + 1 : *left;
-  if (proves_le(least_right, *right)) return true;
-  if (proves_lt(*right, least_right)) return false;
-  return std::nullopt;
-}
-
 NodeId GraphBuilder::map(Op op, std::vector<NodeId> operands) {
   // Masks that positions alone settle, such as arange(n) >= 0, are common and cost a pass over memory.
   if (const Node& mask = (*this)[operands[0]]; op == Op::Where && mask.kind == NodeKind::Constant) {
@@ -217,7 +188,7 @@ NodeId GraphBuilder::map(Op op, std::vector<NodeId> operands) {
   Node node = like(NodeKind::Map, operands.back());
   if (info(op).gives_bool) node.dtype = DType::Bool;
   if (op == Op::Lt || op == Op::Le) {
-    if (const auto settled = settled_comparison(op, operands[0], operands[1])) {
+    if (const auto settled = settled_comparison(*this, op, operands[0], operands[1])) {
       return constant(std::int64_t{*settled ? 1 : 0}, DType::Bool, node.device, node.sizes);
     }
   }

@@ -57,9 +57,6 @@ class GraphBuilder {
   [[nodiscard]] std::optional<TensorRef> placement(NodeId x) const;
 
  private:
-  // An i64 value as an expression of its coordinates, if that is all that it depends on.
-  [[nodiscard]] std::optional<Expr> as_index(NodeId x, int depth = 0) const;
-  [[nodiscard]] std::optional<bool> settled_comparison(Op op, NodeId a, NodeId b) const;
   NodeId append(Node node);
   NodeId share(Node node);
   [[nodiscard]] Node like(NodeKind kind, NodeId x) const;

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "ir/kernel_builder.h"
+#include "ir/positions.h"
 #include "ops/matmul.h"
 #include "ops/table.h"
 #include "ops/tma_operands.h"
@@ -18,7 +19,7 @@
 namespace flyback {
 namespace {
 
-// Positions in the schema of flyback::attention.
+// Positions in the schema of flyback::attention, and but for the last in a fused kernel's call.
 enum Position : std::uint8_t { kQuery, kKey, kValue, kMask, kIsCausal, kScale };
 
 constexpr std::string_view kWholeOp = "flyback.attention.default";
@@ -156,6 +157,7 @@ struct Operands {
   Value value;
   std::optional<TensorRef> mask;
   Expr group;
+  bool is_causal;
 };
 
 Expr heads_of(const Shape& sizes) { return sizes.size() > 2 ? sizes[sizes.size() - 3] : 1; }
@@ -197,7 +199,29 @@ bool is_all(Value x, double value) {
          std::visit([&](auto number) { return static_cast<double>(number) == value; }, node.value);
 }
 
-bool masks_nothing(Value mask) { return is_all(mask, mask.dtype() == DType::Bool ? 1 : 0); }
+bool fits_fused_kernel(const Site& s) {
+  return s.on_gpu() && is_half(s.dtype()) && is_fused_row(s.meta(kQuery).layout.sizes.back()) &&
+         is_fused_row(s.shape().back());
+}
+
+enum class Masking : std::uint8_t { None, Causal, ByTensor };
+
+// Models that are traced often spell out a mask that the positions alone settle.
+Masking masking_of(const Site& s) {
+  if (!s.has(kMask)) return Masking::None;
+  constexpr double kHides = -65504;  // or less. It is what PyTorch turns False into for cuDNN
+  const auto keeps = [](double added) {
+    return added == 0 || added <= kHides ? std::optional(added == 0) : std::nullopt;
+  };
+  const Shape& key = s.meta(kKey).layout.sizes;
+  Shape scores = s.shape();
+  scores.back() = key[key.size() - 2];
+  const std::optional<Expr> margin = margin_of(s.builder(), broadcast(s.tensor(kMask), scores).id(), keeps);
+  if (margin && proves_le(0, *margin)) return Masking::None;
+  // Only a fused kernel skips what is hidden. Elsewhere the mask stays, and with it any NaN that it hides.
+  const std::vector<Expr> at = coordinates(scores);
+  return fits_fused_kernel(s) && margin == at[at.size() - 2] - at.back() ? Masking::Causal : Masking::ByTensor;
+}
 
 // PyTorch turns a mask of bools into one of 0 and -inf, which is all that its kernels take.
 Value before_conversion(Value mask) {
@@ -231,7 +255,10 @@ Operands read_operands(const Site& s) {
 
   Operands x{with_four_dims(s, query, heads, queries, depth),
              with_four_dims(s, key, heads_of(key.sizes()), keys, depth),
-             with_four_dims(s, value, heads_of(value.sizes()), keys, value.sizes().back()), std::nullopt, 1};
+             with_four_dims(s, value, heads_of(value.sizes()), keys, value.sizes().back()),
+             std::nullopt,
+             1,
+             s.flag(kIsCausal)};
   if (x.key.size(1) != x.value.size(1)) {
     x.key = with_heads(x.key, heads);
     x.value = with_heads(x.value, heads);
@@ -239,10 +266,12 @@ Operands read_operands(const Site& s) {
   if (x.key.size(1) != heads) x.group = floor_div(heads, x.key.size(1));
   if (keys == 0) return x;
   undo_repeated_heads(x);
-  if (!s.has(kMask)) return x;
+  const Masking masking = masking_of(s);
+  x.is_causal |= masking == Masking::Causal;
+  if (masking != Masking::ByTensor) return x;
   const Value mask = before_conversion(s.tensor(kMask));
   require(mask.dtype() == DType::Bool || is_float(mask.dtype()), "its mask holds integers");
-  if (!masks_nothing(mask)) x.mask = place_mask(with_four_dims(s, mask, heads, queries, keys));
+  x.mask = place_mask(with_four_dims(s, mask, heads, queries, keys));
   return x;
 }
 
@@ -261,7 +290,7 @@ Value scaled_and_masked(const Site& s, const Operands& x, Value scores) {
     const bool is_bool = mask.dtype() == DType::Bool;
     scores = scores + (is_bool ? where(mask, full(scores, 0, {}), -kInfinity) : cast(mask, scores.dtype()));
   }
-  if (!s.flag(kIsCausal)) return scores;
+  if (!x.is_causal) return scores;
   const std::vector<Expr> at = coordinates(scores.sizes());
   return where(s.index(at[3] - at[2], scores.sizes()) <= 0, scores, -kInfinity);
 }
@@ -292,7 +321,7 @@ Value product_by_reduction(Value a, Value b, bool transposes_b) {
 
 Value attend_in_steps(const Site& s, Operands x) {
   const Expr queries = x.query.size(2);
-  if (s.flag(kIsCausal)) {
+  if (x.is_causal) {
     const Expr seen = min(x.key.size(2), queries);
     x.key = narrowed(x.key, 2, seen);
     x.value = narrowed(x.value, 2, seen);
@@ -309,11 +338,6 @@ Value attend_in_steps(const Site& s, Operands x) {
   // Dividing last saves a pass over the scores, and joins the kernel that puts the heads side by side.
   const Value total = sum(weights, {3});
   return where(eq(total, 0), 0, multiply(weights, x.value, false) * (1 / total));
-}
-
-bool fits_fused_kernel(const Site& s) {
-  return s.on_gpu() && is_half(s.dtype()) && is_fused_row(s.meta(kQuery).layout.sizes.back()) &&
-         is_fused_row(s.shape().back());
 }
 
 TensorRef place_aligned_rows(Value x) {
@@ -382,7 +406,8 @@ Values attend_in_one_kernel(const Site& s, const Operands& x) {
     const TensorRef rows = place_aligned_rows(tensor);
     call.operands.emplace_back(on_hopper ? place_for_tma(s, tensor, rows, 3) : rows);
   }
-  if (x.mask) call.operands.emplace_back(*x.mask);
+  call.operands.push_back(x.mask ? Operand(*x.mask) : Operand());
+  call.operands.emplace_back(Expr(x.is_causal ? 1 : 0));
 
   const Shape sizes{x.query.size(0), x.query.size(1), x.query.size(2), x.value.size(3)};
   const std::size_t count = s.node().results.size();
@@ -428,7 +453,7 @@ bool suits_hopper(const Site& s) {
   const Shape& query = s.meta(kQuery).layout.sizes;
   const std::int64_t tiles = ceil_div(query[2], kTileRows).hint();
   const bool has_full_heads = query[3] == s.shape().back() && (query[3] == 64 || query[3] == kLongestRow);
-  return has_full_heads && !s.has(kMask) && 4 * query[2].hint() >= 3 * tiles * kTileRows &&
+  return has_full_heads && masking_of(s) != Masking::ByTensor && 4 * query[2].hint() >= 3 * tiles * kTileRows &&
          (query[0] * query[1]).hint() * tiles >= kFewestTiles;
 }
 
@@ -532,13 +557,11 @@ std::optional<AtenNode> as_own_attention(Tensors& tensors, const AtenNode& node)
 
 std::optional<FusedAttention> as_fused_attention(const HostCall& call, const AtenGraph& aten) {
   if (call.op != kFusedOp && call.op != kHopperOp) return std::nullopt;
-  const auto option = [&](std::string_view name) {
-    return std::ranges::find(aten.nodes[call.callee].arguments, name, &NamedArgument::name)->argument;
-  };
+  const Argument& scale = std::ranges::find(aten.nodes[call.callee].arguments, "scale", &NamedArgument::name)->argument;
   FusedAttention fused = operands_of_attention(call);
-  if (call.operands.size() > kMask) fused.mask = std::get<TensorRef>(call.operands[kMask]);
-  fused.is_causal = std::get<bool>(option("is_causal").value);
-  fused.scale = as_scale(option("scale")).value_or(default_scale(fused.query.layout.sizes[3].constant()));
+  if (const auto* mask = std::get_if<TensorRef>(&call.operands[kMask])) fused.mask = *mask;
+  fused.is_causal = std::get<Expr>(call.operands[kIsCausal]) == 1;
+  fused.scale = as_scale(scale).value_or(default_scale(fused.query.layout.sizes[3].constant()));
   return fused;
 }
 

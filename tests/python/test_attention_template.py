@@ -46,7 +46,53 @@ def flex(name, tensors, block=128, **options):
     return lambda q, k, v: flex_attention(q, k, v, score_mod, mask, enable_gqa=True, **options)
 
 
+def packed(positions):
+    """As transformers tells sequences apart by where their positions start again."""
+    sequence = (positions.diff(prepend=positions[:1] - 1) != 1).cumsum(0)
+    at = torch.arange(len(positions), device=positions.device)
+    return (positions[at[None]] <= positions[at[:, None]]) & (sequence[at[None]] == sequence[at[:, None]])
+
+
+# Masks from the positions, and how attention takes each.
+SPELT_OUT = {
+    "compared": (lambda at: at[None] < at[:, None] + 1, ", causal"),
+    "lower": (lambda at: at.new_ones(len(at), len(at), dtype=torch.bool).tril(), ", causal"),
+    "added": (lambda at: at.new_full((len(at), len(at)), -torch.inf, dtype=torch.float32).triu(1), ", causal"),
+    "for_cudnn": (lambda at: torch.where(at[None] > at[:, None], -65504.0, 0.0), ", causal"),
+    "packed": (packed, ", causal"),
+    "whole": (lambda at: at[None] < at[:, None] + len(at), "a tile"),
+    "two_packed": (lambda at: packed(at % 24), ", masked"),
+    "shifted": (lambda at: at[None] <= at[:, None] + 1, ", masked"),
+    "window": (lambda at: (at[None] <= at[:, None]) & (at[None] > at[:, None] - 8), ", masked"),
+    "mild": (lambda at: torch.where(at[None] > at[:, None], -2.0, 0.0), ", masked"),
+}
+
+
+def spelt_out(name):
+    def fn(q, k, v):
+        assert q.shape == k.shape == v.shape  # which gives their lengths one symbol
+        mask = SPELT_OUT[name][0](torch.arange(k.size(2), device=k.device))
+        return attention()(q, k, v, mask if mask.dtype == torch.bool else mask.to(q.dtype))
+
+    return fn
+
+
 class TestWhatIsBuilt:
+    @pytest.mark.parametrize("name", SPELT_OUT)
+    def test_masks_that_positions_settle(self, name):
+        tensors = heads(1, 48, 48, 64, device="cpu")
+        for tensor in tensors if name == "packed" else ():
+            torch._dynamo.maybe_mark_dynamic(tensor, 2)
+        *makers, found = schedules(spelt_out(name), *tensors, target="sm_90")
+        assert found.endswith(SPELT_OUT[name][1])
+        assert bool(makers) == found.endswith("masked")
+
+    def test_a_large_causal_mask_takes_the_template_by_default(self):
+        (found,) = schedules(
+            spelt_out("packed"), *heads(8, 512, 512, 64, 8, 8, device="cpu"), target="sm_90", options=DEFAULT
+        )
+        assert found == "attention, wgmma, 128 queries a tile, causal"
+
     def test_causal_attention(self):
         (found,) = schedules(attention(is_causal=True), *heads(1, 40, 40, 64, device="cpu"), target="sm_90")
         assert found.startswith("attention, wgmma")
@@ -99,6 +145,10 @@ class TestValuesCUDA:
             assert not check(attention(), [*tensors, kept], words="masked", ulps=ULPS)[0, :, 7].any()
         added = randn((300, 264))[0].masked_fill(kept[1, 0], torch.finfo(BF16).min)
         check(attention(), [*tensors, added], words="masked", ulps=ULPS)
+
+    @pytest.mark.parametrize("name", SPELT_OUT)
+    def test_masks_that_positions_settle(self, name):
+        check(spelt_out(name), heads(2, 264, 264, 64), words=SPELT_OUT[name][1], ulps=ULPS)
 
     def test_huge_scores(self):
         query, key, value = heads(1, 130, 300, 64)
