@@ -28,8 +28,9 @@ constexpr std::array<std::string_view, 3> kNoOps{"aten._assert_tensor_metadata.d
 bool is_no_op(const AtenNode& node) { return std::ranges::find(kNoOps, node.op) != kNoOps.end(); }
 
 // Besides views.
-constexpr std::array<std::string_view, 4> kFloat8Ops{"aten._to_copy.default", "prims.convert_element_type.default",
-                                                     "aten._scaled_mm.default", "aten._scaled_grouped_mm.default"};
+constexpr std::array<std::string_view, 6> kFloat8Ops{
+    "aten._to_copy.default",      "prims.convert_element_type.default", "aten._scaled_mm.default",
+    "aten._scaled_mm_v2.default", "aten._scaled_grouped_mm.default",    "aten._scaled_grouped_mm_v2.default"};
 
 bool takes_float8(const Site& site) {
   const Lowering* lowering = lowerings().find(site.node().op);

@@ -11,6 +11,7 @@ namespace flyback {
 namespace {
 
 constexpr std::string_view kTemplateOp = "flyback.template_product";
+constexpr const char* kOtherScales = "it is scaled neither by tensor nor by row";
 // Positions in its call.
 enum Position : std::uint8_t { kA, kB, kBias, kScalesA, kScalesB, kGroupEnds, kSumsInFloat32 };
 
@@ -42,9 +43,10 @@ Product read_operands(const Site& s) {
   require(is_half(s.dtype()), "its result is not of a half-precision type");
   const Shape& a = s.meta(0).layout.sizes;
   const Shape& b = s.meta(1).layout.sizes;
-  require(a.size() >= 2 && a.size() <= b.size() && b.size() <= 3, "its groups do not divide the rows of its result");
-  require(a.back() == b[b.size() - 2] && (a.size() == 2 || a[0] == b[0]), "its operands' sizes may not agree");
-  require(proves_le(1, a.back()) && (b.size() == 2 || proves_le(1, b[0])), "it may have nothing to multiply");
+  const auto is_matrices = [](const Shape& x) { return x.size() == 2 || (x.size() == 3 && proves_le(1, x[0])); };
+  require(is_matrices(a) && is_matrices(b) && proves_le(1, a.back()), "it may have nothing to multiply");
+  require(a.back() == b[b.size() - 2] && (a.size() == 2 || b.size() == 2 || a[0] == b[0]),
+          "its operands' sizes may not agree");
   require(is_multiple(b.back(), 16 / bytes_of(s.meta(1).dtype)), "the rows of its result are not aligned");
   require(!s.has("scale_result"), "it scales its result");
   Product product;
@@ -53,23 +55,80 @@ Product read_operands(const Site& s) {
   return product;
 }
 
-// An offset that falls, or passes the last row, is reported as an index out of range.
-TensorRef checked_group_ends(const Site& s) {
+// Of the whole result, which is contiguous.
+Layout result_of(const Product& product) {
+  const Shape& a = product.a.layout.sizes;
+  Shape sizes{a[a.size() - 2], product.b.layout.sizes.back()};
+  if (product.groups() == Groups::OfDepth) sizes.insert(sizes.begin(), product.group_ends->layout.sizes[0]);
+  if (product.groups() == Groups::None && a.size() == 3) sizes.insert(sizes.begin(), a[0]);
+  return {sizes, contiguous_strides(sizes), 0};
+}
+
+// What the offsets of groups may be.
+struct Cuts {
+  Expr last;
+  int start_multiple = 1;
+  int end_multiple = 1;
+};
+
+// TMA and the epilogue's vectors reach only whole runs of 16 bytes.
+Cuts cuts_of(const Site& s, const Product& product) {
+  const Layout& a = product.a.layout;
+  const Layout& b = product.b.layout;
+  if (b.sizes.size() == 3) return {a.sizes[0]};
+  if (a.sizes.size() == 3) return {b.sizes[1], 16 / bytes_of(s.dtype())};
+  const bool runs_along_depth = a.strides[1] == 1 || b.strides[0] == 1;
+  return {a.sizes[1], 1, runs_along_depth ? 16 / bytes_of(s.meta(0).dtype) : 1};
+}
+
+// An offset that falls, or that the cuts forbid, is reported as an index out of range.
+TensorRef checked_group_ends(const Site& s, const Cuts& cuts) {
   const Value offsets = s.tensor("offs");
   const Shape& sizes = offsets.sizes();
-  require(offsets.dtype() == DType::Int32 && sizes == Shape{s.meta(1).layout.sizes[0]},
-          "it has not one int32 offset for each group");
   const Value ends = cast(offsets, DType::Int64);
   const Expr before = coordinates(sizes)[0] - 1;
   const Value starts = view_or(ends, {before}, before, full(ends, 0, sizes));
-  const NodeId checked = s.builder().check_index(where(starts <= ends, ends, -1).id(), s.shape()[0] + 1, false);
+  Value is_sound = starts <= ends;
+  if (cuts.end_multiple > 1) is_sound = is_sound & eq(ends & (cuts.end_multiple - 1), 0);
+  if (cuts.start_multiple > 1) {
+    const Value is_last = s.index(before + 2 - sizes[0], sizes) >= 0;
+    is_sound = is_sound & (is_last | eq(ends & (cuts.start_multiple - 1), 0));
+  }
+  const NodeId checked = s.builder().check_index(where(is_sound, ends, -1).id(), cuts.last + 1, false);
   return contiguous(s, cast(ends.with(checked), DType::Int32));
 }
 
 void read_groups(const Site& s, Product& product) {
-  require(!s.has("bias") && product.b.layout.sizes.size() == 3, "it has a bias, or no groups");
-  require(s.has("offs") == (product.a.layout.sizes.size() == 2), "its offsets do not suit its operands");
-  if (s.has("offs")) product.group_ends = checked_group_ends(s);
+  const Shape& a = product.a.layout.sizes;
+  const Shape& b = product.b.layout.sizes;
+  require(!s.has("bias"), "it has a bias");
+  require(s.has("offs") == (a.size() == 2 || b.size() == 2), "its offsets do not suit its operands");
+  if (!s.has("offs")) return;
+  require(b.size() == 3 || s.tensors().templates() == Templates::Always,
+          "groups of columns or of the depth take the template only under templates=\"always\"");
+  const AtenValue& offsets = s.meta("offs");
+  const Shape& count = offsets.layout.sizes;
+  require(offsets.dtype == DType::Int32 && count.size() == 1 && proves_le(1, count[0]) &&
+              (a.size() == 2 || a[0] == count[0]) && (b.size() == 2 || b[0] == count[0]),
+          "it has not one int32 offset for each group");
+  product.group_ends = checked_group_ends(s, cuts_of(s, product));
+}
+
+// The ops of the second version take a list of scales for each operand, with a recipe that says what they are for.
+enum class Recipe : std::uint8_t { ByTensor, ByRow, ByShape };
+
+Recipe recipe_of(const Site& s) {
+  if (!s.has("recipe_a")) return Recipe::ByShape;
+  const auto is_plain = [&](const char* swizzle) {
+    return s.list(swizzle).empty() || s.integers(swizzle) == std::vector<std::int64_t>{0};
+  };
+  const std::vector<std::int64_t> recipes = s.integers("recipe_a");
+  require(recipes.size() == 1 && (recipes[0] == 0 || recipes[0] == 1) && s.integers("recipe_b") == recipes &&
+              s.list("scale_a").size() == 1 && s.list("scale_b").size() == 1 && is_plain("swizzle_a") &&
+              is_plain("swizzle_b"),
+          kOtherScales);
+  require(s.list("contraction_dim").empty(), "it names the dims that it contracts");
+  return static_cast<Recipe>(recipes[0]);
 }
 
 // The shapes are those that scales for rows and columns must have.
@@ -80,18 +139,22 @@ void read_scales(const Site& s, Product& product, const Shape& of_rows, const Sh
           "the tensor cores have no product of these types");
   require(product.a.layout.strides.back() == 1 && product.b.layout.strides.back() != 1,
           "its operands do not run along the contracted dim");
-  const auto fits = [&](const char* name, const Shape& sizes) {
-    return s.meta(name).layout.sizes == sizes &&
-           same_places(s.meta(name).layout, {sizes, contiguous_strides(sizes), s.meta(name).layout.offset});
+  const Recipe recipe = recipe_of(s);
+  const auto scale = [&](const char* name) -> const Argument& {
+    return recipe == Recipe::ByShape ? s.argument(name) : s.list(name)[0];
   };
-  const Value left = s.tensor("scale_a");
-  const Value right = s.tensor("scale_b");
-  const bool are_single = may_be_single && flyback::product(left.sizes()) == 1 && flyback::product(right.sizes()) == 1;
-  const bool are_of_rows =
-      fits("scale_a", of_rows) && fits("scale_b", of_columns) && s.dtype() == DType::BFloat16 && b == DType::Float8E4M3;
+  const Value left = s.tensor_of(scale("scale_a"));
+  const Value right = s.tensor_of(scale("scale_b"));
+  const auto fits = [&](const char* name, const Shape& sizes) {
+    const Layout& layout = s.tensors()[std::get<ValueRef>(scale(name).value).value].layout;
+    return layout.sizes == sizes && same_places(layout, {sizes, contiguous_strides(sizes), layout.offset});
+  };
+  const bool are_single = may_be_single && recipe != Recipe::ByRow && flyback::product(left.sizes()) == 1 &&
+                          flyback::product(right.sizes()) == 1;
+  const bool are_of_rows = recipe != Recipe::ByTensor && fits("scale_a", of_rows) && fits("scale_b", of_columns) &&
+                           s.dtype() == DType::BFloat16 && b == DType::Float8E4M3;
   const auto is_plain = [&](Value x) { return x.dtype() == DType::Float32 && x.node().device == Device::Cuda; };
-  require(is_plain(left) && is_plain(right) && (are_single || are_of_rows),
-          "it is scaled neither by tensor nor by row");
+  require(is_plain(left) && is_plain(right) && (are_single || are_of_rows), kOtherScales);
   product.scales_a = contiguous(s, are_single ? reshape(left, {}) : left);
   product.scales_b = contiguous(s, are_single ? reshape(right, {}) : right);
   product.sums_in_float32 = !s.flag("use_fast_accum");
@@ -108,15 +171,13 @@ Value call_template(const Site& s, const Product& product) {
   }
   call.operands.emplace_back(Expr(product.sums_in_float32 ? 1 : 0));
   call.results = {{Binding::Kind::Tensor, builder.next_id() + 1, {}}};
-  Shape sizes = product.a.layout.sizes;
-  sizes.back() = product.b.layout.sizes.back();
-  const Buffer out{s.dtype(), s.device(), {sizes, contiguous_strides(sizes), 0}};
+  const Buffer out{s.dtype(), s.device(), result_of(product)};
   return {builder, builder.result(builder.call(std::move(call), s.device(), std::move(reads)), out)};
 }
 
 Value scaled_product(const Site& s) {
   Product product = read_operands(s);
-  require(product.b.layout.sizes.size() == 2, "its operands are not matrices");
+  require(product.a.layout.sizes.size() == 2 && product.b.layout.sizes.size() == 2, "its operands are not matrices");
   read_scales(s, product, {s.shape()[0], 1}, {1, s.shape()[1]}, true);
   if (s.has("bias")) {
     const Value bias = s.tensor("bias");
@@ -137,9 +198,14 @@ Value scaled_grouped_product(const Site& s) {
   require(s.meta(0).dtype == DType::Float8E4M3, "the tensor cores have no product of these types");
   Product product = read_operands(s);
   read_groups(s, product);
+  // A lone matrix has one scale for each row or column, unless each group of its depth has its own.
+  const auto scales_for = [&](const Shape& sizes, const Expr& side) {
+    if (sizes.size() == 3) return Shape{sizes[0], side};
+    return Shape{product.groups() == Groups::OfDepth ? s.shape()[0] * side : side};
+  };
   const Shape& a = product.a.layout.sizes;
   const Shape& b = product.b.layout.sizes;
-  read_scales(s, product, {a.begin(), a.end() - 1}, {b[0], b[2]}, false);
+  read_scales(s, product, scales_for(a, a[a.size() - 2]), scales_for(b, b.back()), false);
   return call_template(s, product);
 }
 
@@ -151,20 +217,19 @@ std::optional<Product> as_template_product(const HostCall& call) {
     const auto* found = std::get_if<TensorRef>(&call.operands[position]);
     return found != nullptr ? std::optional(*found) : std::nullopt;
   };
-  Shape sizes = tensor(kA)->layout.sizes;
-  sizes.back() = tensor(kB)->layout.sizes.back();
-  const TensorRef out{call.results[0].buffer, {sizes, contiguous_strides(sizes), 0}};
-  return Product{{out, *tensor(kA), *tensor(kB), tensor(kBias)},
-                 tensor(kScalesA),
-                 tensor(kScalesB),
-                 std::get<Expr>(call.operands[kSumsInFloat32]) == 1,
-                 tensor(kGroupEnds)};
+  Product product{{{}, *tensor(kA), *tensor(kB), tensor(kBias)},
+                  tensor(kScalesA),
+                  tensor(kScalesB),
+                  std::get<Expr>(call.operands[kSumsInFloat32]) == 1,
+                  tensor(kGroupEnds)};
+  product.out = {call.results[0].buffer, result_of(product)};
+  return product;
 }
 
 void add_template_products(Table& table) {
-  table.add("_scaled_mm", scaled_product);
+  table.add("_scaled_mm _scaled_mm_v2", scaled_product);
   table.add("_grouped_mm", grouped_product);
-  table.add("_scaled_grouped_mm", scaled_grouped_product);
+  table.add("_scaled_grouped_mm _scaled_grouped_mm_v2", scaled_grouped_product);
 }
 
 }  // namespace flyback

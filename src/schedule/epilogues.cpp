@@ -114,8 +114,8 @@ class ProductFuser {
   void run() {
     // From the end, so that of two products that meet in a kernel, the one that need not move takes it.
     for (int t = static_cast<int>(tasks_.size()); t-- > 0;) {
-      // Rows that are in no group would miss their epilogue.
-      if (const std::optional<Product> product = open_product(t); product && !product->group_ends)
+      // What lies in no group would miss their epilogue.
+      if (const std::optional<Product> product = open_product(t); product && product->fills_result())
         try_to_join(t, *product);
     }
     std::vector<Task> kept;

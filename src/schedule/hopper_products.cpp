@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "schedule/access_pattern.h"
+#include "support/rounding.h"
 #include "support/text.h"
 
 namespace flyback {
@@ -124,7 +125,7 @@ std::vector<Expr> byte_offsets_of(const Layout& layout, DType dtype) {
 
 std::optional<TensorRef> plain_store_of(const Task& task) {
   const Kernel& kernel = *task.kernel();
-  if (kernel.body.size() != 1 || kernel.writes.size() != 1 || task.products[0].group_ends) return std::nullopt;
+  if (kernel.body.size() != 1 || kernel.writes.size() != 1 || !task.products[0].fills_result()) return std::nullopt;
   const Write& write = kernel.writes[0];
   TensorRef out{write.buffer, {{}, {}, write.index}};
   for (int axis = 0; axis < std::ssize(kernel.axes); ++axis) {
@@ -157,11 +158,6 @@ ProductWork work_of(std::span<const Task> tasks, const Program& program, const S
   work.across_a = as_tma_matrix(first.a.layout, dtype).is_transposed;
   work.across_b = !as_tma_matrix(first.b.layout, dtype).is_transposed;
   work.promotes = first.sums_in_float32;
-  work.is_grouped = first.group_ends.has_value();
-  if (work.is_grouped) {
-    work.batches = typical(first.b.layout.sizes[0]);
-    work.rows = typical(ceil_div(work.rows, work.batches));
-  }
   work.is_paired = tasks[0].products.size() == 2;
   for (const Task& task : tasks) {
     const Kernel& epilogue = *task.kernel();
@@ -171,6 +167,14 @@ ProductWork work_of(std::span<const Task> tasks, const Program& program, const S
     if (cost.instructions > work.epilogue.instructions) work.epilogue = cost;
     for (const Access& access : accesses_of(epilogue)) work.epilogue_bytes += access.bytes;
     work.calls_out |= std::ranges::count(epilogue.body, InstrKind::CheckIndex, &Instr::kind) > 0;
+  }
+  work.groups = first.groups();
+  if (first.group_ends) {
+    work.batches = typical(first.group_ends->layout.sizes[0]);
+    std::int64_t& cut = work.groups == Groups::OfRows      ? work.rows
+                        : work.groups == Groups::OfColumns ? work.columns[0]
+                                                           : work.depth_bytes;
+    cut = divide_up(cut, work.batches);
   }
   return work;
 }

@@ -36,8 +36,8 @@ class Estimator {
   bool complete(ProductSchedule& s) const {
     if (w_.across_b && width(s) % 64 != 0) return false;
     if (w_.promotes && s.columns > (w_.epilogue.instructions == 0 && s.rows == 128 ? 192 : 128)) return false;
-    if (s.split > 1 && (s.sharers > 1 || w_.is_grouped || s.split > steps())) return false;
-    if (s.sharers > 1 && (w_.rows <= (w_.is_grouped ? 4 : 1) * s.rows || s.rows < 128)) return false;
+    if (s.split > 1 && (s.sharers > 1 || w_.groups != Groups::None || s.split > steps())) return false;
+    if (s.sharers > 1 && (w_.rows <= (w_.groups == Groups::OfRows ? 4 : 1) * s.rows || s.rows < 128)) return false;
     s.loaded_rows = s.rows;
     while (!w_.across_a && s.rows == 64 && s.loaded_rows > 16 && w_.most_rows <= s.loaded_rows / 2) s.loaded_rows /= 2;
     const bool is_small = s.rows == 64 && s.columns <= 128 && !w_.promotes;
@@ -67,7 +67,7 @@ class Estimator {
 
   // Groups are uneven, and so end anywhere in a tile.
   [[nodiscard]] std::int64_t tiles_down(std::int64_t tall) const {
-    if (!w_.is_grouped) return w_.batches * divide_up(w_.rows, tall);
+    if (w_.groups != Groups::OfRows) return w_.batches * divide_up(w_.rows, tall);
     return std::max(divide_up(w_.batches * (w_.rows + tall / 2), tall), std::min(w_.batches, w_.most_rows));
   }
 

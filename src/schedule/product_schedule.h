@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "ops/template_products.h"
 #include "plan/target.h"
 
 namespace flyback {
@@ -28,7 +29,7 @@ struct ProductWork {
   bool across_a = false;              // these are as in the header
   bool across_b = false;
   bool is_paired = false;
-  bool is_grouped = false;
+  Groups groups = Groups::None;  // the sizes above are then those of one group, and it counts as a batch
   bool promotes = false;
   EpilogueCost epilogue;      // the heaviest part's
   double epilogue_bytes = 0;  // that all the parts write, and read besides the operands

@@ -90,6 +90,75 @@ def by_groups(a, b, ends):
     return torch.cat([rows @ matrix for rows, matrix in zip(a.tensor_split(ends.tolist()), b, strict=False)])
 
 
+def by_columns(a, b, ends):
+    return by_groups(b.t(), a.mT, ends).t()
+
+
+def by_depth(a, b, ends):
+    pieces = zip(a.tensor_split(ends.tolist(), 1), b.tensor_split(ends.tolist()), strict=True)
+    return torch.stack([left @ right for left, right in pieces][:-1])
+
+
+def grouped_forms(lengths, m, n, device):
+    """For groups of these lengths: each function, its arguments, its exact form and some words of its schedule."""
+    ends = torch.tensor(lengths, device=device).cumsum(0).int()
+    count, total, wide = len(lengths), sum(lengths), -(-sum(lengths) // 16) * 16
+    make = lambda *shapes, dtype=BF16: randn(*shapes, dtype=dtype, device=device)
+    in_float8 = lambda a, b, x, y, ends: torch._scaled_grouped_mm(a, b.mT, x, y, ends, out_dtype=BF16)
+    scaled_rows = lambda a, x: a * x.view(*a.shape[:-1], 1)
+    return {
+        "columns": (
+            lambda a, b, ends: torch._grouped_mm(a, b, ends)[:, :total],
+            [*make((count, m, n), (n, wide)), ends],
+            by_columns,
+            "by columns",
+        ),
+        "columns_transposed": (
+            lambda a, b, ends: torch._grouped_mm(a.mT, b.mT, ends)[:, :total],
+            [*make((count, n, m), (wide, n)), ends],
+            lambda a, b, ends: by_columns(a.mT, b.mT, ends),
+            "by columns",
+        ),
+        "columns_in_float8": (
+            lambda *tensors: in_float8(*tensors)[:, :total],
+            [*make((count, m, n), (wide, n), dtype=E4M3), *make((count, m), (wide,), dtype=F32), ends],
+            lambda a, b, x, y, ends: by_columns(scaled_rows(a, x), scaled_rows(b, y).mT, ends),
+            "by columns",
+        ),
+        "gradient": (
+            lambda a, b, ends: torch._grouped_mm(a.t(), b, ends),
+            [*make((total + 5, m), (total + 5, n)), ends],
+            lambda a, b, ends: by_depth(a.t(), b, ends),
+            "by depth",
+        ),
+        "accumulated_gradient": (
+            lambda a, b, sums, ends: torch._grouped_mm(a.t(), b, ends) + sums,
+            [*make((total, m), (total, n)), *make((count, m, n), dtype=F32), ends],
+            lambda a, b, sums, ends: by_depth(a.t(), b, ends) + sums,
+            "by depth",
+        ),
+        "along_depth": (
+            lambda a, b, ends: torch._grouped_mm(a, b.t(), ends),
+            [*make((m, wide), (n, wide)), ends],
+            lambda a, b, ends: by_depth(a, b.t(), ends),
+            "by depth",
+        ),
+        "along_depth_in_float8": (
+            in_float8,
+            [*make((m, wide), (n, wide), dtype=E4M3), *make((count * m,), (count * n,), dtype=F32), ends],
+            lambda a, b, x, y, ends: by_depth(a, b.t(), ends) * x.view(count, m, 1) * y.view(count, 1, n),
+            "by depth",
+        ),
+    }
+
+
+GROUPED_FORMS = list(grouped_forms([16], 16, 16, "cpu"))
+
+
+def with_recipe(recipe, **options):
+    return lambda a, b, x, y, bias=None: F.scaled_mm(a, b.t(), x, recipe, y, recipe, bias=bias, **options)
+
+
 class TestWhatIsBuilt:
     @pytest.mark.parametrize("name", fused(0, 0, 0))
     def test_neighbours_are_fused_in(self, name):
@@ -160,6 +229,11 @@ class TestWhatIsBuilt:
         *_, float8, grouped = (it for it in schedules(fn, *arguments, target="sm_90", options=DEFAULT) if "wgmma" in it)
         assert "float8" in float8
         assert "grouped" in grouped
+
+    def test_groups_of_the_depth_are_left_to_pytorch_by_default(self):
+        fn, arguments, _, _ = grouped_forms([8, 24], 16, 16, "cpu")["gradient"]
+        (fallback,) = flyback.explain(fn, *arguments, target="sm_90").fallbacks
+        assert 'templates="always"' in fallback.reason
 
 
 @needs_hopper
@@ -282,6 +356,25 @@ class TestValuesCUDA:
             words="grouped",
             ulps=4,
         )
+
+    @pytest.mark.parametrize("name", GROUPED_FORMS)
+    @pytest.mark.parametrize("lengths", [[0, 16, 0, 0, 304, 128, 0], [3008, 0, 1040]])
+    def test_groups_of_columns_and_of_the_depth(self, name, lengths):
+        fn, arguments, exact, words = grouped_forms(lengths, 1032, 528, "cuda")[name]
+        check(fn, arguments, exact=exact, words=words, ulps=4)
+
+    def test_groups_of_the_depth_have_any_length(self):
+        fn, arguments, exact, words = grouped_forms([0, 5, 301, 1, 0, 64, 1027], 264, 1032, "cuda")["gradient"]
+        arguments[0][5, 0] = arguments[1][-1, 0] = torch.nan
+        check(fn, arguments, exact=exact, words=words)
+
+    def test_float8_with_recipes(self):
+        (a, b), (rows, columns, one) = (
+            randn((333, 272), (528, 272), dtype=E4M3),
+            randn((333, 1), (1, 528), (1,), dtype=F32),
+        )
+        check(with_recipe(F.ScalingType.RowWise), [a, b, rows, columns], exact=exactly_scaled, launches=1, ulps=4)
+        check(with_recipe(F.ScalingType.TensorWise), [a, b, one, one + 2], exact=exactly_scaled, launches=1, ulps=4)
 
     def test_a_bundle_rebuilds_its_descriptors(self, tmp_path):
         class Model(torch.nn.Module):

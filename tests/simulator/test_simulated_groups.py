@@ -6,7 +6,15 @@ import torch.nn.functional as F
 from ptx_simulator import KernelFault
 from simulated import Simulated, check, randn
 from templates import E4M3, F32
-from test_product_template import GROUPED_FORMS, by_groups, exactly_scaled, grouped_forms, with_recipe
+from test_product_template import (
+    GROUPED_FORMS,
+    by_columns,
+    by_depth,
+    by_groups,
+    exactly_scaled,
+    grouped_forms,
+    with_recipe,
+)
 
 QUICK_FORMS = ["columns", "columns_in_float8", "accumulated_gradient", "along_depth_in_float8"]
 slow = pytest.mark.slow
@@ -21,8 +29,40 @@ def test_each_form(name):
 @slow
 @pytest.mark.parametrize("name", GROUPED_FORMS)
 def test_each_form_in_large_tiles(name):
-    fn, arguments, exact, _ = grouped_forms([2064, 0, 2320], 1032, 528, "cpu")[name]
+    fn, arguments, exact, _ = grouped_forms([2064, 0, 2320], 1416, 1008, "cpu")[name]
     check(fn, arguments, exact=exact, words="tiles of 128 x", ulps=4, most_clusters=3, seeds=1)
+
+
+@slow
+def test_changing_sizes_in_clusters():
+    ends = lambda *lengths: torch.tensor(lengths).cumsum(0).int()
+    large = [*randn((8192, 4096), (8192, 2048)), ends(*[1024] * 8)]
+    torch._dynamo.mark_dynamic(large[0], 0)
+    torch._dynamo.mark_dynamic(large[1], 0)
+
+    def gradient(a, b, ends):
+        return torch._grouped_mm(a.t(), b, ends) if len(a) == len(b) else None  # which gives both one symbol
+
+    check(
+        gradient,
+        [*randn((80, 4096), (80, 2048)), ends(0, 3, 0, 66, 1, 0, 5, 0)],
+        exact=lambda a, b, ends: by_depth(a.t(), b, ends),
+        words="shared by 2 blocks, grouped by depth",
+        compiled_for=large,
+        dynamic=None,
+        seeds=1,
+    )
+    large = [*randn((8, 4096, 2048), (1024, 8, 2048)), ends(*[1024] * 8)]
+    torch._dynamo.mark_dynamic(large[1], 0)
+    check(
+        lambda a, b, ends: torch._grouped_mm(a, b.flatten(0, 1).t(), ends),
+        [large[0], *randn((48, 8, 2048)), ends(0, 8, 0, 264, 0, 0, 112, 0)],
+        exact=lambda a, b, ends: by_columns(a, b.flatten(0, 1).t(), ends),
+        words="shared by 2 blocks, grouped by columns",
+        compiled_for=large,
+        dynamic=None,
+        seeds=1,
+    )
 
 
 def test_a_group_of_the_depth_has_any_length_and_sees_nothing_of_its_neighbours():

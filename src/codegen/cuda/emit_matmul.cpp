@@ -20,6 +20,16 @@ struct RowRange {
 };
 constexpr std::array<RowRange, 3> kRowRanges{{{64, 16}, {768, 256}, {std::numeric_limits<std::int64_t>::max(), 4096}}};
 
+// By Groups.
+struct GroupNames {
+  const char* in_source;
+  const char* in_schedule;
+};
+constexpr std::array<GroupNames, 4> kGroupNames{{{"None", ""},
+                                                 {"OfRows", ", grouped by rows"},
+                                                 {"OfColumns", ", grouped by columns"},
+                                                 {"OfDepth", ", grouped by depth"}}};
+
 class MatmulWriter {
  public:
   MatmulWriter(const ProductParts& parts, Interval rows, const Program& program, const Specialiser& known)
@@ -32,7 +42,7 @@ class MatmulWriter {
         work_(work_of(parts.tasks, program, known)),
         call_(emitted_, program.buffers) {
     work_.most_rows = rows.high;
-    if (!work_.is_grouped && (work_.rows < rows.low || work_.rows > rows.high)) {
+    if (work_.groups != Groups::OfRows && (work_.rows < rows.low || work_.rows > rows.high)) {
       const auto& range = *std::ranges::lower_bound(kRowRanges, rows.high, {}, &RowRange::last);
       work_.rows = std::clamp(range.typical, rows.low, rows.high);
     }
@@ -77,12 +87,15 @@ class MatmulWriter {
     return as_tma_matrix(tensor.layout, dtype_of(tensor));
   }
 
-  [[nodiscard]] Expr batches() const { return work_.is_grouped ? first_.b.layout.sizes[0] : axes_[0].extent; }
+  [[nodiscard]] Expr batches() const {
+    return first_.group_ends ? first_.group_ends->layout.sizes[0] : axes_[0].extent;
+  }
+  [[nodiscard]] const GroupNames& group_names() const { return kGroupNames[static_cast<std::size_t>(work_.groups)]; }
 
   [[nodiscard]] std::string describe() const {
     const Interval all = axes_[kRowAxis].extent.range();
     return concat(s_, work_.is_paired ? ", a gated pair" : "", first_.scales_a ? ", float8" : "",
-                  work_.is_grouped ? ", grouped" : "",
+                  group_names().in_schedule,
                   parts_.tasks.size() > 1 ? concat(", ", parts_.tasks.size(), " products") : "",
                   range_.low > all.low ? concat(", from ", range_.low, " rows") : "",
                   range_.high < all.high ? concat(", up to ", range_.high, " rows") : "");
@@ -93,7 +106,10 @@ class MatmulWriter {
     Expr across;
     for (const Task& task : parts_.tasks) across += ceil_div(task.kernel()->axes[kColumnAxis].extent, width());
     const Expr down = ceil_div(rows, s_.rows * s_.sharers);
-    Expr turns = (work_.is_grouped ? min(down + batches(), rows) : batches() * down) * across;
+    // Each group may end within a tile.
+    Expr turns = batches() * down * across;
+    if (work_.groups == Groups::OfRows) turns = min(down + batches(), rows) * across;
+    if (work_.groups == Groups::OfColumns) turns = down * min(across + batches(), axes_[kColumnAxis].extent);
     if (s_.split == 1) turns = min(turns, std::max(target.multiprocessors * s_.resident / s_.sharers, 1));
     const auto if_positive = [](const Expr& margin) { return max(min(margin, 1), 0); };
     if (range_.low > rows.range().low) turns *= if_positive(rows - range_.low + 1);
@@ -101,16 +117,21 @@ class MatmulWriter {
     return turns * s_.sharers * s_.split;
   }
 
-  std::string map(const std::string& name, const TensorRef& tensor, int box_rows, int box_columns,
+  std::string map(const std::string& name, const TensorRef& tensor, const TmaMatrix& x, int box_rows, int box_columns,
                   bool is_written = false) {
-    const TmaMatrix x = matrix(tensor);
     return call_.map(name, tensor, {1, x.batches, x.rows, x.columns}, {x.batch_stride, x.batch_stride, x.row_stride},
                      box_rows, box_columns, is_written);
   }
 
   // A box has `side` rows or columns of the result, unless its memory runs along them.
   std::string operand(const std::string& name, const TensorRef& tensor, bool is_across, int side) {
-    return map(name, tensor, is_across ? 64 : side, kStepBytes / bytes_of(dtype_of(tensor)));
+    const int bytes = bytes_of(dtype_of(tensor));
+    TmaMatrix x = matrix(tensor);
+    if (work_.groups == Groups::OfDepth) {  // a matrix for each place where a group can start
+      x.batches = is_across ? x.rows : ceil_div(x.columns, 16 / bytes);
+      x.batch_stride = is_across ? x.row_stride : 16 / bytes;
+    }
+    return map(name, tensor, x, is_across ? 64 : side, kStepBytes / bytes);
   }
 
   std::string pointer_or_null(const std::string& name, const std::optional<TensorRef>& tensor) {
@@ -151,7 +172,8 @@ class MatmulWriter {
     if (const std::optional<TensorRef> out = plain_store_of(parts_.tasks[part])) {
       const std::string name = concat("out", part);
       if (can_tma_store(*out, program_, known_))
-        return concat("tile.store(", map(name, *out, s_.loaded_rows, s_.columns % 64 == 0 ? 64 : 32, true), ")");
+        return concat("tile.store(",
+                      map(name, *out, matrix(*out), s_.loaded_rows, s_.columns % 64 == 0 ? 64 : 32, true), ")");
       const std::vector<std::string> arguments{call_.pointer(name, *out, {}, true), call_.size(out->layout.strides[0]),
                                                call_.size(out->layout.strides[1])};
       return concat("tile.store(", join(arguments), ")");
@@ -188,8 +210,9 @@ class MatmulWriter {
     flag("kBatchedB", matrix(first_.b).batches != 1);
     flag("kPaired", work_.is_paired);
     flag("kHasBias", has_bias_);
-    flag("kGrouped", work_.is_grouped);
     flag("kPromotes", work_.promotes);
+    if (first_.group_ends)
+      code.line("static constexpr fb::Groups kGroups = fb::Groups::", group_names().in_source, ";");
     if (first_.scales_a) {
       code.line("static constexpr fb::Scales kScales = fb::Scales::",
                 first_.scales_a->layout.sizes.empty() ? "OfTensors;" : "OfRows;");
@@ -218,7 +241,7 @@ class MatmulWriter {
 
 std::vector<Interval> ranges_of_rows(const Task& task) {
   Interval left = task.kernel()->axes[kRowAxis].extent.range();
-  if (task.products[0].group_ends) return {left};
+  if (task.products[0].groups() == Groups::OfRows) return {left};
   std::vector<Interval> ranges;
   for (const auto& [last, typical] : cuda::kRowRanges) {
     if (left.low > last) continue;

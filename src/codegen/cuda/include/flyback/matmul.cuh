@@ -4,8 +4,7 @@
 // - A warpgroup of multipliers for each 64 rows drives the tensor cores. It adds the bias, rounds the tile into shared
 //   memory, and goes straight on to the next.
 // - Meanwhile the finishers run the epilogue over the staged tile, or have TMA store it. A block's last tile has
-// nothing
-//   to hide behind, so the multipliers help with that one.
+//   nothing to hide behind, so the multipliers help with that one.
 #pragma once
 
 #include "flyback/memory.cuh"
@@ -32,7 +31,8 @@ struct ProductDefaults {
   // An operand with no batch serves them all.
   static constexpr bool kBatchedA = false;
   static constexpr bool kBatchedB = false;
-  static constexpr bool kGrouped = false;
+  // Groups of columns start at multiples of 8. For groups of the depth, see corner_of.
+  static constexpr Groups kGroups = Groups::None;
   static constexpr bool kPaired = false;  // a tile's two halves are the same columns of two products
   static constexpr bool kHasBias = false;
   static constexpr Scales kScales = Scales::None;
@@ -57,11 +57,12 @@ class Matmul {
   static constexpr int kCluster = kSharers * kSplit;
   static constexpr int kMultipliers = kRows / 16;  // warps
   static constexpr int kFinishers = Tiling::kFinishers;
+  static constexpr Groups kGroups = Tiling::kGroups;
   static constexpr int kBoxesOfB = Tiling::kAcrossB ? kColumns / 64 : Tiling::kPaired || kSharers > 1 ? 2 : 1;
 
   using Stages = Ring<Tiling::kStages>;
   using Staging = SwizzledTile<kLoadedRows, kColumns>;
-  using Order = TileOrder<kRows, kSharers, Tiling::kGrouped>;
+  using Order = TileOrder<kRows, kWidth, kSharers, kGroups>;
   using Sums = float[kColumns / 2];
 
   // Shared memory. The tensor cores read 64 rows of A however few are loaded, so what follows must be there.
@@ -246,7 +247,8 @@ class Matmul {
           bias[turn][i] = from != nullptr && is_inside ? from[column] : Out{};
         }
         if constexpr (Tiling::kScales == Scales::OfRows) {
-          column_scales[turn][i] = is_inside ? part.scales[i64{tile.batch} * part.columns + column] : 0;
+          const i64 first = kGroups == Groups::OfColumns ? 0 : i64{tile.batch} * part.columns;
+          column_scales[turn][i] = is_inside ? part.scales[first + column] : 0;
         }
       }
       FB_EACH(half, 2) {
@@ -254,7 +256,7 @@ class Matmul {
         if constexpr (Tiling::kScales == Scales::OfTensors) row_scales[half] = *left.scales * *part.scales;
         if constexpr (Tiling::kScales == Scales::OfRows) {
           row_scales[half] =
-              row < tile.bottom ? left.scales[(Tiling::kGrouped ? 0 : i64{tile.batch} * left.rows) + row] : 0;
+              row < tile.bottom ? left.scales[(kGroups == Groups::OfRows ? 0 : i64{tile.batch} * left.rows) + row] : 0;
         }
       }
     }
@@ -292,9 +294,29 @@ class Matmul {
     FB_METHOD u32 rank() const { return kCluster > 1 ? rank_in_cluster() : 0; }
 
     // At least one. The last share of a split may reach past the end, and read zeros.
-    FB_METHOD int steps() const { return (left.depth + kSplit * kStepDepth - 1) / (kSplit * kStepDepth); }
-    FB_METHOD int first_step() const { return kSplit > 1 ? rank() * steps() : 0; }
-    FB_METHOD int end_step() const { return first_step() + steps(); }
+    FB_METHOD int steps(const Tile& tile) const {
+      const int depth = kGroups == Groups::OfDepth ? index_max(tile.end - tile.begin, 1) : left.depth;
+      return (depth + kSplit * kStepDepth - 1) / (kSplit * kStepDepth);
+    }
+    FB_METHOD int first_step(const Tile& tile) const { return kSplit > 1 ? rank() * steps(tile) : 0; }
+    FB_METHOD int end_step(const Tile& tile) const { return first_step(tile) + steps(tile); }
+
+    // Of an operand's box, whose first row or column of the result is `side`.
+    //
+    // A group of the depth must see nothing of its neighbours. So the map's matrices overlap, each starting one row or
+    // 16 bytes further along the depth, and the group takes the one that starts with it. Its last step ends with it,
+    // and its first starts before that matrix, where the copy engine reads zeros.
+    template <bool kAcross, bool kBatched>
+    FB_METHOD Corner corner_of(const Tile& tile, int side, int step) const {
+      int depth = step * kStepDepth;
+      int matrix = kBatched ? tile.batch : 0;
+      if constexpr (kGroups == Groups::OfDepth) {
+        constexpr u32 kUnit = kAcross ? 1 : 16 / sizeof(A);
+        depth += int(u32(tile.end - tile.begin) / kUnit * kUnit) - steps(tile) * kStepDepth;
+        matrix = tile.begin / kUnit;
+      }
+      return kAcross ? Corner{side, depth, matrix} : Corner{depth, side, matrix};
+    }
 
     static FB_METHOD int tiles_across(const Part& part) { return (part.columns + kWidth - 1) / kWidth; }
 
@@ -311,7 +333,7 @@ class Matmul {
     }
 
     FB_METHOD Place place_of(const Tile& tile) const {
-      Place place{parts[0], 0, tile.across * kWidth};
+      Place place{parts[0], 0, (kGroups == Groups::OfColumns ? tile.begin : 0) + tile.across * kWidth};
       int before = 0;
       FB_EACH(p, kParts) {
         if (p > 0 && tile.across >= before) place = {parts[p], p, (tile.across - before) * kWidth};
@@ -333,24 +355,23 @@ class Matmul {
     template <class Visit>
     FB_METHOD void for_each_box_of_b(const Tile& tile, const Place& place, int step, Visit visit) const {
       constexpr int kBoxColumns = kColumns / kBoxesOfB;
-      const int batch = Tiling::kBatchedB ? tile.batch : 0;
       FB_EACH(box, kBoxesOfB) {
         if (kSharers > 1 && (box + step) % kSharers != rank()) continue;
         const int column = place.left + box * kBoxColumns % kWidth;
         visit(box * kBoxColumns * 128, place.part.b[box * kBoxColumns / kWidth],
-              Tiling::kAcrossB ? Corner{column, step * kStepDepth, batch} : Corner{step * kStepDepth, column, batch});
+              corner_of<Tiling::kAcrossB, Tiling::kBatchedB>(tile, column, step));
       }
     }
 
     FB_METHOD void prefetch() const {
       prefetch_map(left.a);
       FB_EACH(p, kParts) FB_EACH(i, kProducts) prefetch_map(parts[p].b[i]);
-      if constexpr (Tiling::kPrefetchedSteps > 0 && !Tiling::kGrouped) {
+      if constexpr (Tiling::kPrefetchedSteps > 0 && kGroups == Groups::None) {
         Tile tile;
         if (!order().next(tile) || tile.top > 0) return;
-        const int end = index_min(end_step(), first_step() + Tiling::kPrefetchedSteps);
+        const int end = index_min(end_step(tile), first_step(tile) + Tiling::kPrefetchedSteps);
 #pragma unroll 1
-        for (int step = first_step(); step < end; ++step) {
+        for (int step = first_step(tile); step < end; ++step) {
           for_each_box_of_b(tile, place_of(tile), step,
                             [](int, const TensorMap* b, Corner at) { prefetch_box(b, at); });
         }
@@ -362,18 +383,14 @@ class Matmul {
       Order tiles = order();
       for (Tile tile; tiles.next(tile);) {
         const Place place = place_of(tile);
-        const int batch = Tiling::kBatchedA ? tile.batch : 0;
 #pragma unroll 1
-        for (int step = first_step(); step < end_step(); ++step, ring.advance()) {
+        for (int step = first_step(tile); step < end_step(tile); ++step, ring.advance()) {
           ring.await_free();
           ring.full().arrive_expecting(kStageBytes);
           const u32 stage = memory + ring.stage * kStageBytes;
-          if constexpr (Tiling::kAcrossA) {
-            FB_EACH(box, kRows / 64) {
-              load_box(stage + box * 64 * 128, left.a, {tile.top + 64 * box, step * kStepDepth, batch}, ring.full());
-            }
-          } else {
-            load_box(stage, left.a, {step * kStepDepth, tile.top, batch}, ring.full());
+          FB_EACH(box, Tiling::kAcrossA ? kRows / 64 : 1) {
+            const Corner at = corner_of<Tiling::kAcrossA, Tiling::kBatchedA>(tile, tile.top + 64 * box, step);
+            load_box(stage + box * 64 * 128, left.a, at, ring.full());
           }
           for_each_box_of_b(tile, place, step, [&](int offset, const TensorMap* b, Corner at) {
             load_box<kSharers>(stage + kBytesOfA + offset, b, at, ring.full());
@@ -402,12 +419,14 @@ class Matmul {
       end_products();
     }
 
-    FB_METHOD void multiply(Sums& sums, Stages& ring, int warp) const {
-      __builtin_assume(steps() > 0);
+    FB_METHOD void multiply(Sums& sums, Stages& ring, int warp, int steps) const {
+      // The compiler must know that the loop is uniform, or it waits for each product.
+      if constexpr (kGroups == Groups::OfDepth) steps = __shfl_sync(~0U, steps, 0);
+      __builtin_assume(steps > 0);
       if constexpr (Tiling::kPromotes) FB_EACH(i, kColumns / 2) sums[i] = 0;
       Barrier in_use{};
 #pragma unroll 1
-      for (int step = 0; step < steps(); ++step, ring.advance()) {
+      for (int step = 0; step < steps; ++step, ring.advance()) {
         if constexpr (Tiling::kPromotes) {
           Sums latest;
           start_step(latest, ring, warp, false);
@@ -460,9 +479,9 @@ class Matmul {
       const Place place = place_of(tile);
       return {{memory + kStagingAt},
               place.number,
-              {place.left, tile.top, Tiling::kGrouped ? 0 : tile.batch},
+              {place.left, tile.top, kGroups == Groups::OfRows || kGroups == Groups::OfColumns ? 0 : tile.batch},
               index_min(tile.bottom - tile.top, kLoadedRows),
-              place.part.columns - place.left,
+              (kGroups == Groups::OfColumns ? tile.end : place.part.columns) - place.left,
               worker,
               (kFinishers + (is_last ? kMultipliers : 0)) * kWarp};
     }
@@ -478,7 +497,7 @@ class Matmul {
       while (true) {
         const Trimmings trimmings(left, tile, place_of(tile), warp);
         Sums sums;
-        multiply(sums, ring, warp);
+        multiply(sums, ring, warp, steps(tile));
         if constexpr (kSplit > 1) {
           if (has_rows) join_shares(sums);
           if (rank() > 0) return;
