@@ -99,6 +99,7 @@ struct Warp {
   AsyncGroups products;
   u64 product_trail = 0;  // a hash of the wgmmas that it has issued
   u32 sloth = 0;          // it takes one turn in 2^sloth
+  u32 stragglers = 0;     // lanes that sit most of those out
 };
 
 // An mbarrier.

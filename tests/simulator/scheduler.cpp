@@ -1,4 +1,4 @@
-// Runs a launch. The seed decides the order of clusters, warps and lanes, which warps lag, and when copies land.
+// Runs a launch. The seed decides the order of clusters, warps and lanes, which of them lag, and when copies land.
 #include <cstring>
 #include <numeric>
 #include <random>
@@ -99,10 +99,15 @@ class ClusterRun {
     for (Warp& warp : block.warps) warps_.push_back(&warp);
   }
 
-  // A few warps fall far behind, so that the others run as far ahead as the barriers let them.
+  // A few blocks, warps and lanes fall far behind, so that the others run as far ahead as the barriers let them.
   void choose_paces() {
     std::ranges::shuffle(warps_, random_);
-    for (Warp* warp : warps_) warp->sloth = random_() % 4 == 0 ? random_() % 7 : 0;
+    const Block* late = &cluster_.blocks[random_() % cluster_.blocks.size()];
+    const u32 lateness = cluster_.blocks.size() > 1 && random_() % 2 == 0 ? 5 : 0;
+    for (Warp* warp : warps_) {
+      warp->sloth = std::max<u32>(random_() % 4 == 0 ? random_() % 7 : 0, warp->lanes[0].block == late ? lateness : 0);
+      warp->stragglers = random_() % 4 == 0 ? random_() : 0;
+    }
     delivery_sloth_ = random_() % 8;
   }
 
@@ -129,9 +134,10 @@ class ClusterRun {
     const u64 count = warp.lanes.size();
     const u64 first = random_();
     const u64 stride = random_() % 2 == 0 ? 1 : count - 1;
+    const u32 held_back = random_() % 8 == 0 ? 0 : warp.stragglers;
     for (u64 turn = 0; turn < count; ++turn) {
       Thread& t = warp.lanes[(first + turn * stride) % count];
-      if (t.state == State::Running) blaming(t, t.pc, [&] { run_lane(t); });
+      if (t.state == State::Running && (held_back >> t.index % kLanes & 1) == 0) blaming(t, t.pc, [&] { run_lane(t); });
     }
     for (const Thread& t : warp.lanes) {
       if (t.state == State::Gathering) blaming(t, t.pc, [&] { run_if_gathered(t); });

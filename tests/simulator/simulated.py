@@ -71,6 +71,13 @@ def check(fn, *calls, words="wgmma", launches=None, exact=None, ulps=2, seeds=2,
     return simulated
 
 
+def _memory_of(tensor, is_written):
+    """A kernel may also read from the start of the aligned vector in which a tensor starts, as fb::Unaligned does."""
+    start, size = tensor.data_ptr(), span_of(tensor) * tensor.element_size()
+    before = start % 16
+    return [Buffer(start, size, is_written), *([Buffer(start - before, size + before, False)] if before else [])]
+
+
 class _SimulatedWalk(Walk):
     def __init__(self, plan, callee_of, settings, schedules):
         super().__init__(plan, callee_of)
@@ -122,7 +129,7 @@ class _SimulatedWalk(Walk):
                 if parameter.kind == "scalar":
                     arguments.append(ctypes.string_at(address, element_bytes))
                     continue
-                buffers.append(Buffer(whole.data_ptr(), span_of(whole) * element_bytes, parameter.written))
+                buffers += _memory_of(whole, parameter.written)
                 is_map = parameter.kind == "map"
                 arguments.append(
                     self._map(next(maps), address, element_bytes) if is_map else struct.pack("<Q", address)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from generated_cases import CASES
+from plan_walker import CannotWalk
 from ptx_simulator import KernelFault
 from simulated import Simulated
 from templates import BF16, E4M3, E5M2, F16, assert_near
@@ -42,6 +43,18 @@ def test_conversions_are_exact():
     for got, eager in zip(simulated(*arguments), fn(*arguments), strict=True):
         torch.testing.assert_close(got.float(), eager.float(), rtol=0, atol=0, equal_nan=True)
     assert not simulated.graphs[0].fallbacks()
+
+
+def test_an_input_that_starts_within_a_vector():
+    x = torch.randn(4100)[1:]
+    assert torch.equal(Simulated(lambda x: x + 1)(x), x + 1)
+
+
+def test_a_call_that_breaks_a_guard_is_refused():
+    simulated, memory = Simulated(lambda x: x + 1), torch.ones(65)
+    simulated(memory[:-1])
+    with pytest.raises(CannotWalk, match="not aligned"):
+        simulated(memory[1:])
 
 
 def test_an_index_out_of_range_trips_the_assertion():
