@@ -20,7 +20,7 @@ flyback_add_layer(bundle PATHS bundle NEEDS plan)
 flyback_add_layer(standalone PATHS standalone NEEDS runtime bundle)
 flyback_add_layer(toolchain PATHS toolchain NEEDS plan)
 file(GLOB top_level_files CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/src" src/*.h src/*.cpp)
-flyback_add_layer(compiler PATHS ir ops passes schedule codegen triton ${top_level_files} NEEDS toolchain)
+flyback_add_layer(compiler PATHS ir ops passes schedule codegen triton tuning ${top_level_files} NEEDS toolchain)
 
 include(cmake/HeaderLibraries.cmake)
 target_include_directories(flyback_standalone PUBLIC include)

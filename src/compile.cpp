@@ -80,10 +80,8 @@ Target without_clusters(Target target) {
   return target;
 }
 
-Compiled run_passes(const AtenGraph& aten, const Facts& facts, const CompileOptions& options) {
-  Compiled compiled;
-  PassLog passes(compiled);
-
+Program make_kernels(const AtenGraph& aten, const Facts& facts, const CompileOptions& options, Compiled& compiled,
+                     PassLog& passes) {
   const Templates templates = options.triton ? Templates::Never : options.templates;
   Lowered lowered = lower(aten, facts, options.target, templates);
   report_fallbacks(aten, lowered.fallbacks, options.refuse_fallbacks);
@@ -101,9 +99,17 @@ Compiled run_passes(const AtenGraph& aten, const Facts& facts, const CompileOpti
   split_reductions(program, options.triton ? without_clusters(options.target) : options.target);
   passes.done("split reductions", program);
   fuse(program);
+  return program;
+}
+
+Compiled run_passes(const AtenGraph& aten, const Facts& facts, const CompileOptions& options) {
+  Compiled compiled;
+  PassLog passes(compiled);
+  Program program = make_kernels(aten, facts, options, compiled, passes);
   const Specialiser known(program, facts);
-  fuse_products(program,
-                options.triton ? triton_rules(program) : hopper_rules(program, known, options.target, templates));
+  fuse_products(program, options.triton
+                             ? triton_rules(program)
+                             : hopper_rules(program, known, options.target, options.templates, options.timed_products));
   compiled.data_bound_nodes = data_bound_nodes(program);
   passes.done("fuse", program);
   form_combos(program, aten.is_backward);
@@ -138,6 +144,12 @@ Facts traced_facts(const AtenGraph& aten) {
     facts.aligned_inputs.push_back(Assumptions::of(value.layout.offset.hint() * bytes_of(value.dtype)).multiple_of_16);
   }
   return facts;
+}
+
+Program compile_to_kernels(const AtenGraph& aten, const Facts& facts, const CompileOptions& options) {
+  Compiled unwanted;
+  PassLog passes(unwanted);
+  return make_kernels(aten, facts, options, unwanted, passes);
 }
 
 Compiled compile_to_source(const AtenGraph& aten, const Facts& facts, const CompileOptions& options) {

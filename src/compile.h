@@ -10,6 +10,7 @@
 #include "ops/aten.h"
 #include "ops/lower.h"
 #include "plan/plan.h"
+#include "schedule/program.h"
 #include "support/error.h"
 #include "triton/toolchain.h"
 
@@ -22,6 +23,7 @@ struct CompileOptions {
   std::vector<int> candidates = {};  // by kernel of the plan: which of its schedules to take, if not the first
   std::shared_ptr<const TritonToolchain> triton = {};  // if set, GPU kernels are written in Triton where they can be
   Templates templates = Templates::WhereQuicker;
+  TimedProducts timed_products = {};
 };
 
 // Thrown under refuse_fallbacks, before anything is built. The message lists each op with its reason.
@@ -63,6 +65,9 @@ struct Compiled {
 
 // What holds of the inputs that the graph was traced with.
 Facts traced_facts(const AtenGraph& aten);
+
+// As far as fusion. No product has gone to a template yet.
+Program compile_to_kernels(const AtenGraph& aten, const Facts& facts, const CompileOptions& options);
 
 // All but the build: kernels in C++ and CUDA have their sources and no binaries.
 Compiled compile_to_source(const AtenGraph& aten, const Facts& facts, const CompileOptions& options);

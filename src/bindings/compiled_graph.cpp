@@ -34,11 +34,11 @@ std::atomic<std::int64_t> cache_hits{0};
 // Times kernels on PyTorch's threads or its current stream. It is called without the GIL.
 Stopwatch stopwatch_for(int cuda_device) {
   return {[=](Device device) { return device_name(device, cuda_device); },
-          [=](const Plan& trial) {
+          [=](const Trial& trial) {
             const nb::gil_scoped_acquire acquired;
             TorchHost host(TorchHost::ForKernel{cuda_device});
             host.expect_long_work();
-            return time_launches(trial, host, cuda_device);
+            return time_rivals(trial, host, cuda_device);
           }};
 }
 

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <span>
 #include <unordered_map>
+#include <utility>
 
 #include "codegen/combo_launches.h"
 #include "codegen/cuda/emit_attention.h"
@@ -77,6 +78,7 @@ class Assembler {
         aten_(aten),
         target_(options.target),
         candidates_(options.candidates),
+        timed_products_(options.timed_products),
         triton_(options.triton.get()),
         specialise_(program, facts),
         split_combo_(options.target),
@@ -127,13 +129,7 @@ class Assembler {
       }
       const auto [known, is_new] =
           numbers_.emplace(identity_of(combo.source, combo.code.parameters), static_cast<int>(emitted_.size()));
-      if (is_new) {
-        if (logging(LogLevel::Decisions)) log(LogLevel::Decisions, concat(name, ": ", report.schedule));
-        if (logging(LogLevel::Source)) log(LogLevel::Source, combo.source);
-        emitted_.emplace_back();
-        compiled_.plan.kernels.push_back(std::move(combo.code));
-        compiled_.sources.push_back(std::move(combo.source));
-      }
+      if (is_new) add_code(std::move(combo.code), std::move(combo.source), report.schedule);
       report.kernel = combo.launch.kernel = known->second;
       compiled_.plan.steps.emplace_back(std::move(combo.launch));
       compiled_.launches.push_back(std::move(report));
@@ -166,7 +162,8 @@ class Assembler {
     for (Task& task : tasks) verify(parts.epilogues.emplace_back(specialise(task)).kernel);
     std::vector<int> all(tasks.size());
     std::iota(all.begin(), all.end(), 0);
-    const KernelReport report = report_on(tasks, all);
+    KernelReport report = report_on(tasks, all);
+    if (timed_products_.contains(tasks[0].products[0].origin)) report.schedule = "; timed against cuBLASLt";
     const std::string name = kernel_name(aten_, report.nodes);
     for (const Interval rows : ranges_of_rows(tasks[0])) {
       add_template(
@@ -190,12 +187,7 @@ class Assembler {
     const auto [known, is_new] = numbers_.emplace(identity_of(linked.code.binary + needs, linked.code.parameters),
                                                   static_cast<int>(emitted_.size()));
     const int number = known->second;
-    if (is_new) {
-      if (logging(LogLevel::Decisions)) log(LogLevel::Decisions, concat(kernel.name, ": ", description));
-      emitted_.emplace_back();
-      plan.kernels.push_back(std::move(linked.code));
-      compiled_.sources.push_back(kernel.source);
-    }
+    if (is_new) add_code(std::move(linked.code), kernel.source, description);
     linked.launch.kernel = number;
     for (const int buffer : linked.scratch_buffers) plan.steps.emplace_back(Allocate{buffer});
     plan.steps.emplace_back(std::move(linked.launch));
@@ -222,20 +214,13 @@ class Assembler {
   // A kernel is known by its first candidate, whatever ops it is named after.
   void add_template(const std::function<EmittedTemplate(int candidate)>& emit, KernelReport report) {
     EmittedTemplate emitted = emit(0);
-    std::string nameless = emitted.source;
-    nameless.erase(nameless.find(emitted.code.name + "("), emitted.code.name.size());
     const auto [known, is_new] =
-        numbers_.emplace(identity_of(std::move(nameless), emitted.code.parameters), static_cast<int>(emitted_.size()));
+        numbers_.emplace(identity_of(without_name(emitted.source, emitted.code.name), emitted.code.parameters),
+                         static_cast<int>(emitted_.size()));
     if (const int candidate = candidate_for(known->second); candidate != 0) emitted = emit(candidate);
-    if (is_new) {
-      if (logging(LogLevel::Decisions)) log(LogLevel::Decisions, concat(emitted.code.name, ": ", emitted.schedule));
-      if (logging(LogLevel::Source)) log(LogLevel::Source, emitted.source);
-      emitted_.emplace_back();
-      compiled_.plan.kernels.push_back(std::move(emitted.code));
-      compiled_.sources.push_back(std::move(emitted.source));
-    }
+    if (is_new) add_code(std::move(emitted.code), std::move(emitted.source), emitted.schedule);
     report.kernel = emitted.launch.kernel = known->second;
-    report.schedule = std::move(emitted.schedule);
+    report.schedule.insert(0, emitted.schedule);
     compiled_.plan.steps.emplace_back(std::move(emitted.launch));
     compiled_.launches.push_back(std::move(report));
   }
@@ -271,11 +256,7 @@ class Assembler {
   void add_unlinked(EmittedTriton emitted, KernelReport report) {
     Plan& plan = compiled_.plan;
     if (report.kernel == std::ssize(emitted_)) {
-      if (logging(LogLevel::Decisions)) log(LogLevel::Decisions, concat(emitted.source.name, ": ", emitted.schedule));
-      if (logging(LogLevel::Source)) log(LogLevel::Source, emitted.source.text);
-      emitted_.emplace_back();
-      plan.kernels.push_back({emitted.source.name, Device::Cuda, {}, 0, {}});
-      compiled_.sources.push_back(emitted.source.text);
+      add_code({emitted.source.name, Device::Cuda, {}, 0, {}}, emitted.source.text, emitted.schedule);
       compiled_.triton_forms[report.kernel].source = std::move(emitted.source);
     }
     unlinked.push_back({static_cast<int>(plan.steps.size()), std::move(emitted.call)});
@@ -301,20 +282,28 @@ class Assembler {
     verify(kernel);
     const auto emit = kernel.device == Device::Cuda ? emit_cuda : emit_cpu;
     const int candidate = candidate_for(emitted_.size());
-    Emitted& emitted = emitted_.emplace_back(emit(kernel, specialised.parameters, name, target_, candidate));
-    if (logging(LogLevel::Decisions)) log(LogLevel::Decisions, concat(name, ": ", emitted.schedule));
-    if (logging(LogLevel::Source)) log(LogLevel::Source, emitted.source);
+    Emitted emitted = emit(kernel, specialised.parameters, name, target_, candidate);
     Specialisation parameters = specialised.parameters;
     parameters.insert(parameters.end(), emitted.derived_sizes.size(), {Parameter::Kind::Size, DType::Int64, false, {}});
-    compiled_.plan.kernels.push_back(
-        {name, kernel.device, std::move(parameters), emitted.block_threads, {}, {}, emitted.needs});
-    compiled_.sources.push_back(std::move(emitted.source));
+    add_code({name, kernel.device, std::move(parameters), emitted.block_threads, {}, {}, emitted.needs},
+             std::exchange(emitted.source, {}), emitted.schedule);
+    emitted_.back() = std::move(emitted);
+  }
+
+  // The plan's next kernel.
+  void add_code(KernelCode code, std::string source, const std::string& schedule) {
+    if (logging(LogLevel::Decisions)) log(LogLevel::Decisions, concat(code.name, ": ", schedule));
+    if (logging(LogLevel::Source)) log(LogLevel::Source, source);
+    emitted_.emplace_back();
+    compiled_.plan.kernels.push_back(std::move(code));
+    compiled_.sources.push_back(std::move(source));
   }
 
   const Program& program_;
   const AtenGraph& aten_;
   const Target& target_;
   const std::vector<int>& candidates_;
+  const TimedProducts& timed_products_;
   const TritonToolchain* triton_;  // null unless kernels are written in Triton
   Specialiser specialise_;
   ComboSplitter split_combo_;
@@ -324,6 +313,11 @@ class Assembler {
 };
 
 }  // namespace
+
+std::string without_name(std::string source, const std::string& name) {
+  if (const std::size_t at = source.find(name + "("); at != std::string::npos) source.erase(at, name.size());
+  return source;
+}
 
 std::vector<UnlinkedLaunch> assemble(Program program, const std::vector<MemorySteps>& memory, const AtenGraph& aten,
                                      const Facts& facts, const CompileOptions& options, Compiled& compiled) {

@@ -12,4 +12,7 @@ namespace flyback {
 std::vector<UnlinkedLaunch> assemble(Program program, const std::vector<MemorySteps>& memory, const AtenGraph& aten,
                                      const Facts& facts, const CompileOptions& options, Compiled& compiled);
 
+// A kernel is the same one whatever ops it is named after.
+std::string without_name(std::string source, const std::string& name);
+
 }  // namespace flyback

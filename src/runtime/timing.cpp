@@ -15,14 +15,13 @@
 
 #include "plan/float_bits.h"
 #include "runtime/cpu/launch.h"
-#include "runtime/cpu/loader.h"
 #include "runtime/cuda/gpu.h"
+#include "runtime/gpu_steps.h"
 #include "support/error.h"
 
 namespace flyback {
 namespace {
 
-using Samples = std::vector<std::vector<double>>;
 using Memory = std::unique_ptr<void, std::function<void(void*)>>;
 
 constexpr int kRounds = 9;
@@ -33,7 +32,7 @@ constexpr double kShortestCpuSampleSeconds = 5e-4;
 constexpr int kLaunchesInGpuSample = 4;
 // A copy of this much keeps a GPU busy while the host queues a sample, so the launches' own cost is not timed.
 constexpr std::size_t kDelayBytes = 64 << 20;
-constexpr int kDelayCopies = 2;
+constexpr std::size_t kDelayCopiesForEachStep = 2;
 constexpr std::size_t kPatternBytes = 1 << 16;
 
 std::uint64_t one_as(DType dtype) { return is_float(dtype) ? argument_bits(1, dtype) : 1; }
@@ -50,73 +49,80 @@ std::vector<std::byte> pattern_of_ones(DType dtype) {
   return pattern;
 }
 
-class Arguments {
- public:
-  Arguments(const Plan& trial, const Launch& launch, const std::vector<Memory>& buffers) {
-    const Specialisation& parameters = trial.kernels[launch.kernel].parameters;
-    for (std::size_t index = 0; index < parameters.size(); ++index) {
-      const Parameter& parameter = parameters[index];
-      const std::int64_t value = launch.arguments[index].value.constant();
-      if (parameter.passed_bytes() == 0) continue;
-      if (parameter.kind == Parameter::Kind::Size) {
-        words_.push_back(value);
-      } else if (parameter.kind == Parameter::Kind::Scalar) {
-        words_.push_back(one_as(parameter.dtype));
-      } else if (parameter.kind == Parameter::Kind::Pointer) {
-        const int buffer = launch.arguments[index].buffer;
-        if (trial.buffers[buffer].dtype != parameter.dtype) throw Error("it reads a tensor as another type");
-        words_.push_back(reinterpret_cast<std::uintptr_t>(buffers[buffer].get()) + value * bytes_of(parameter.dtype));
-      } else {
-        throw Error("only a run finds its arguments");
-      }
-    }
-    for (std::uint64_t& word : words_) addresses_.push_back(&word);
+Memory allocate_ones_on_cpu(const Buffer& buffer) {
+  const std::size_t bytes = bytes_for(buffer);
+  Memory memory(std::aligned_alloc(64, bytes), [](void* held) { std::free(held); });
+  if (!memory) throw std::bad_alloc();
+  const std::vector<std::byte> pattern = pattern_of_ones(buffer.dtype);
+  for (std::size_t at = 0; at < bytes; at += kPatternBytes) {
+    std::memcpy(static_cast<std::byte*>(memory.get()) + at, pattern.data(), kPatternBytes);
   }
-  Arguments(const Arguments&) = delete;
-  Arguments& operator=(const Arguments&) = delete;
-
-  void** get() { return addresses_.data(); }
-
- private:
-  std::vector<std::uint64_t> words_;
-  std::vector<void*> addresses_;
-};
-
-// The launches take turns, so that a change in the machine's load or clock falls on all alike. A first round is not
-// kept: it loads the code and touches the pages.
-Samples take_samples(const Plan& trial, const std::function<double(const Launch&)>& sample) {
-  Samples samples(trial.steps.size());
-  for (const Step& step : trial.steps) sample(std::get<Launch>(step));
-  double spent = 0;
-  for (int round = 0; round < kRounds && (round < kFewestRounds || spent < kLongContestSeconds); ++round) {
-    for (std::size_t turn = 0; turn < samples.size(); ++turn) {
-      const std::size_t step = (turn + round) % samples.size();
-      spent += samples[step].emplace_back(sample(std::get<Launch>(trial.steps[step])));
-    }
-  }
-  return samples;
+  return memory;
 }
 
-Samples time_on_cpu(const Plan& trial, Host& host) {
+// A trial made ready as a plan is, so that its steps run as they will there.
+class Rivals {
+ public:
+  Rivals(const Trial& trial, int cuda_device, const std::function<Memory(const Buffer&)>& allocate)
+      : program(as_plan(trial), cuda_device), values(program) {
+    for (std::size_t k = 0; k < trial.buffers.size(); ++k) {
+      values.buffers[k].data = static_cast<std::byte*>(memory_.emplace_back(allocate(trial.buffers[k])).get());
+    }
+    starts_.push_back(trial.buffers.size());
+    for (const std::vector<Step>& rival : trial.rivals) starts_.push_back(starts_.back() + rival.size());
+  }
+
+  // `sample` times the steps from its first argument up to its second. The rivals take turns, so that a change in the
+  // machine's load or clock falls on all alike. A first round is not kept: it loads the code and touches the pages.
+  Samples take_samples(const std::function<double(std::size_t, std::size_t)>& sample) const {
+    Samples samples(starts_.size() - 1);
+    for (std::size_t rival = 0; rival < samples.size(); ++rival) sample(starts_[rival], starts_[rival + 1]);
+    double spent = 0;
+    for (int round = 0; round < kRounds && (round < kFewestRounds || spent < kLongContestSeconds); ++round) {
+      for (std::size_t turn = 0; turn < samples.size(); ++turn) {
+        const std::size_t rival = (turn + round) % samples.size();
+        spent += samples[rival].emplace_back(sample(starts_[rival], starts_[rival + 1]));
+      }
+    }
+    return samples;
+  }
+
+  PreparedPlan program;
+  RunValues values;
+
+ private:
+  // Its allocations only declare the buffers, and never run.
+  static std::shared_ptr<const Plan> as_plan(const Trial& trial) {
+    auto plan = std::make_shared<Plan>();
+    plan->buffers = trial.buffers;
+    plan->kernels = trial.kernels;
+    for (int buffer = 0; buffer < std::ssize(trial.buffers); ++buffer) plan->steps.emplace_back(Allocate{buffer});
+    for (const std::vector<Step>& rival : trial.rivals)
+      plan->steps.insert(plan->steps.end(), rival.begin(), rival.end());
+    return plan;
+  }
+
+  std::vector<Memory> memory_;
+  std::vector<std::size_t> starts_;  // by rival, and then the end
+};
+
+Samples time_on_cpu(const Trial& trial, Host& host) {
   // Linux would grant more than it has, and then kill the process.
   std::size_t room = static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE) / 4;
-  std::vector<Memory> buffers;
-  for (const Buffer& buffer : trial.buffers) {
-    const std::size_t bytes = bytes_for(buffer);
-    buffers.emplace_back(bytes <= room ? std::aligned_alloc(64, bytes) : nullptr, [](void* held) { std::free(held); });
-    auto* memory = static_cast<std::byte*>(buffers.back().get());
-    if (memory == nullptr) throw std::bad_alloc();
-    room -= bytes;
-    const std::vector<std::byte> pattern = pattern_of_ones(buffer.dtype);
-    for (std::size_t at = 0; at < bytes; at += kPatternBytes) std::memcpy(memory + at, pattern.data(), kPatternBytes);
-  }
-  return take_samples(trial, [&](const Launch& launch) {
-    CpuEntry* entry = load_cpu_kernel(trial.kernels[launch.kernel]);
-    Arguments arguments(trial, launch, buffers);
-    const CpuWork work{launch.work.constant(), launch.grain.constant(), launch.scratch_bytes.constant()};
+  Rivals rivals(trial, -1, [&](const Buffer& buffer) {
+    if (bytes_for(buffer) > room) throw std::bad_alloc();
+    room -= bytes_for(buffer);
+    return allocate_ones_on_cpu(buffer);
+  });
+  const SizeValues& sizes = rivals.values.sizes;
+  return rivals.take_samples([&](std::size_t begin, std::size_t end) {
     const auto start = std::chrono::steady_clock::now();
     for (int runs = 1;; ++runs) {
-      launch_on_cpu(host, entry, arguments.get(), work);
+      for (std::size_t step = begin; step < end; ++step) {
+        const auto& launch = std::get<CpuLaunch>(rivals.program.steps[step]);
+        launch_on_cpu(host, launch.entry, rivals.values.pack(launch.arguments, host),
+                      {sizes[launch.work], sizes[launch.grain], sizes[launch.scratch_bytes]});
+      }
       const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
       if (seconds >= kShortestCpuSampleSeconds) return seconds / runs;
     }
@@ -125,23 +131,31 @@ Samples time_on_cpu(const Plan& trial, Host& host) {
 
 class GpuTrial {
  public:
-  GpuTrial(const Plan& trial, Gpu& gpu, void* stream)
-      : trial_(trial), gpu_(gpu), driver_(gpu.driver()), stream_(stream) {
-    for (const KernelCode& code : trial.kernels) kernels_.push_back(gpu.load(code));
-    for (const Buffer& buffer : trial.buffers) {
-      buffers_.push_back(buffer.device == Device::Cuda ? allocate_ones(buffer) : nullptr);
-    }
+  GpuTrial(const Trial& trial, int cuda_device, const CudaDriver& driver, Host& host, void* stream)
+      : driver_(driver),
+        stream_(stream),
+        rivals_(trial, cuda_device,
+                [&](const Buffer& buffer) {
+                  return buffer.device == Device::Cuda ? allocate_ones(buffer) : allocate_ones_on_cpu(buffer);
+                }),
+        steps_(rivals_.program, rivals_.values),
+        queue_{host, stream, {static_cast<std::byte*>(delay_.get()), kDelayBytes}} {}
+
+  Samples take_samples() {
+    return rivals_.take_samples([&](std::size_t begin, std::size_t end) { return sample(begin, end); });
   }
 
-  double sample(const Launch& launch) {
-    Arguments arguments(trial_, launch, buffers_);
-    const Grid grid{launch.work.constant(), launch.grid_y.constant(), launch.grid_z.constant()};
-    if (std::ranges::min(grid) <= 0) throw Error("it has no work");
-    const auto run = [&] { gpu_.launch(kernels_[launch.kernel], grid, arguments.get(), stream_); };
-    for (int copy = 0; copy < kDelayCopies; ++copy) {
-      check(driver_.copy_on_device(static_cast<std::byte*>(delay_.get()) + kDelayBytes, delay_.get(), kDelayBytes,
-                                   stream_));
-    }
+ private:
+  double sample(std::size_t begin, std::size_t end) {
+    RunCounts uncounted;
+    const auto run = [&] {
+      for (std::size_t step = begin; step < end; ++step) steps_.issue(step, queue_, uncounted);
+    };
+    const auto delay = [&] {
+      auto* memory = static_cast<std::byte*>(delay_.get());
+      check(driver_.copy_on_device(memory + kDelayBytes, memory, kDelayBytes, stream_));
+    };
+    for (std::size_t copy = 0; copy < kDelayCopiesForEachStep * (end - begin); ++copy) delay();
     run();  // brings back into the cache what the copies pushed out
     check(driver_.record_timing_event(start_.get(), stream_));
     for (int count = 0; count < kLaunchesInGpuSample; ++count) run();
@@ -152,7 +166,6 @@ class GpuTrial {
     return milliseconds * 1e-3 / kLaunchesInGpuSample;
   }
 
- private:
   void check(CudaDriver::Result result) const { driver_.check(result, "time a kernel"); }
 
   [[nodiscard]] Memory allocate(std::size_t bytes) const {
@@ -183,18 +196,17 @@ class GpuTrial {
     return {event, [this](void* held) { driver_.destroy_timing_event(held); }};
   }
 
-  const Plan& trial_;
-  Gpu& gpu_;
   const CudaDriver& driver_;
   void* stream_;
   Memory start_ = make_event();
   Memory end_ = make_event();
-  Memory delay_ = allocate(2 * kDelayBytes);
-  std::vector<GpuKernel> kernels_;
-  std::vector<Memory> buffers_;
+  Memory delay_ = allocate(2 * kDelayBytes);  // and the library's workspace
+  Rivals rivals_;
+  GpuSteps steps_;
+  GpuQueue queue_;
 };
 
-Samples time_on_gpu(const Plan& trial, Host& host, int cuda_device) {
+Samples time_on_gpu(const Trial& trial, Host& host, int cuda_device) {
   void* stream = host.stream();
   const std::shared_ptr<Gpu> gpu = Gpu::open(cuda_device);
   const ContextScope context(*gpu);
@@ -203,13 +215,12 @@ Samples time_on_gpu(const Plan& trial, Host& host, int cuda_device) {
   if (gpu->driver().get_capture_status(stream, &capturing) != CudaDriver::kSuccess || capturing != 0) {
     throw Error("the stream is being captured");
   }
-  GpuTrial on_gpu(trial, *gpu, stream);
-  return take_samples(trial, [&](const Launch& launch) { return on_gpu.sample(launch); });
+  return GpuTrial(trial, cuda_device, gpu->driver(), host, stream).take_samples();
 }
 
 }  // namespace
 
-Samples time_launches(const Plan& trial, Host& host, int cuda_device) {
+Samples time_rivals(const Trial& trial, Host& host, int cuda_device) {
   static std::mutex one_at_a_time;  // two trials would slow each other
   const std::scoped_lock lock(one_at_a_time);
   try {

@@ -38,7 +38,8 @@ bool is_data_bound(const Kernel& kernel) {
 std::vector<int> data_bound_nodes(const Program& program) {
   std::vector<int> nodes;
   for (const Task& task : program.tasks) {
-    if (task.kernel() == nullptr || !is_data_bound(*task.kernel())) continue;
+    const bool has_groups = !task.products.empty() && task.products[0].group_ends;
+    if (!has_groups && (task.kernel() == nullptr || !is_data_bound(*task.kernel()))) continue;
     nodes.insert(nodes.end(), task.origins.begin(), task.origins.end());
   }
   sort_distinct(nodes);

@@ -103,6 +103,7 @@ class ProductFuser {
         tasks_(program.tasks),
         rules_(rules),
         is_gone_(tasks_.size()),
+        taken_in_(tasks_.size()),
         users_(program.buffers.size()) {
     for (Task& task : tasks_) {
       const BufferUse& use = uses_.emplace_back(buffers_used(program, task));
@@ -111,7 +112,7 @@ class ProductFuser {
     }
   }
 
-  void run() {
+  std::vector<ProductLaunch> run() {
     // From the end, so that of two products that meet in a kernel, the one that need not move takes it.
     for (int t = static_cast<int>(tasks_.size()); t-- > 0;) {
       // What lies in no group would miss their epilogue.
@@ -119,10 +120,19 @@ class ProductFuser {
         try_to_join(t, *product);
     }
     std::vector<Task> kept;
+    std::vector<ProductLaunch> launches;
     for (int t = 0; t < std::ssize(tasks_); ++t) {
-      if (!is_gone_[t]) std::ranges::move(launch_at(t), std::back_inserter(kept));
+      if (is_gone_[t]) continue;
+      std::vector<Task> parts = launch_at(t);
+      if (!parts[0].products.empty()) {
+        taken_in_[t].push_back(t);
+        sort_distinct(taken_in_[t]);
+        launches.push_back({kept.size(), parts.size(), std::move(taken_in_[t])});
+      }
+      std::ranges::move(parts, std::back_inserter(kept));
     }
     tasks_ = std::move(kept);
+    return launches;
   }
 
  private:
@@ -136,10 +146,23 @@ class ProductFuser {
     const auto* product = std::get_if<MatMul>(&tasks_[t].work);
     if (product == nullptr || program_.buffers[product->out.buffer].device != Device::Cuda) return std::nullopt;
     const Layout& out = product->out.layout;
+    Product open{*product};
+    open.origin = tasks_[t].origins[0];
     const char* obstacle = rules_.obstacle(*product);
     if (out.offset != 0 || out.strides != contiguous_strides(out.sizes)) obstacle = "its result is not contiguous";
-    tasks_[t].refusals = {obstacle != nullptr ? obstacle : "the library is expected to be as quick"};
-    return obstacle == nullptr ? std::optional(Product{*product}) : std::nullopt;
+    tasks_[t].refusals = {obstacle != nullptr ? obstacle
+                          : was_timed(open)   ? "the template was timed, and was not clearly quicker"
+                                              : "the library is expected to be as quick"};
+    return obstacle == nullptr ? std::optional(open) : std::nullopt;
+  }
+
+  [[nodiscard]] bool was_timed(const Product& product) const { return rules_.was_timed && rules_.was_timed(product); }
+
+  void move_into(int taker, int t) {
+    taken_in_[taker].push_back(t);
+    std::ranges::copy(taken_in_[t], std::back_inserter(taken_in_[taker]));
+    uses_[t] = {};
+    is_gone_[t] = true;
   }
 
   [[nodiscard]] bool may_share(const Product& product) const { return rules_.are_alike && product.has_library(); }
@@ -224,8 +247,7 @@ class ProductFuser {
     joint->origins.insert(joint->origins.end(), tasks_[first].origins.begin(), tasks_[first].origins.end());
     sort_distinct(joint->origins);
     uses_[second] = buffers_used(program_, tasks_[second] = std::move(*joint));
-    uses_[first] = {};
-    is_gone_[first] = true;
+    move_into(second, first);
   }
 
   // The task as a part of the template's launch, if it can be one.
@@ -265,23 +287,23 @@ class ProductFuser {
       moved.clear();
       if (tasks_[first].products.empty() && !is_wanted(parts)) return {std::move(tasks_[first])};
     }
-    for (const int t : moved) {
-      uses_[t] = {};
-      is_gone_[t] = true;
-    }
+    for (const int t : moved) move_into(first, t);
     return parts;
   }
 
   Program& program_;
   std::vector<Task>& tasks_;
   const ProductRules& rules_;
-  std::vector<BufferUse> uses_;  // by task
-  std::vector<bool> is_gone_;    // by task: it has moved into another
-  std::vector<int> users_;       // by buffer
+  std::vector<BufferUse> uses_;             // by task
+  std::vector<bool> is_gone_;               // by task: it has moved into another
+  std::vector<std::vector<int>> taken_in_;  // by task: those that have moved into it
+  std::vector<int> users_;                  // by buffer
 };
 
 }  // namespace
 
-void fuse_products(Program& program, const ProductRules& rules) { ProductFuser(program, rules).run(); }
+std::vector<ProductLaunch> fuse_products(Program& program, const ProductRules& rules) {
+  return ProductFuser(program, rules).run();
+}
 
 }  // namespace flyback

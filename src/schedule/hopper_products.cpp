@@ -179,14 +179,16 @@ ProductWork work_of(std::span<const Task> tasks, const Program& program, const S
   return work;
 }
 
-ProductRules hopper_rules(const Program& program, const Specialiser& known, const Target& target, Templates templates) {
+ProductRules hopper_rules(const Program& program, const Specialiser& known, const Target& target, Templates templates,
+                          const TimedProducts& timed) {
   ProductRules rules;
   rules.obstacle = [&, templates](const MatMul& product) {
     return templates == Templates::Never ? "templates are turned off" : obstacle(product, program, known, target);
   };
-  rules.is_quicker = [&, templates](std::span<const Task> tasks) {
+  rules.is_quicker = [&, templates, timed](std::span<const Task> tasks) {
     if (templates == Templates::Always) return true;
     if (!runs_along_rows(*tasks[0].kernel())) return false;
+    if (const auto found = timed.find(tasks[0].products[0].origin); found != timed.end()) return found->second;
     double otherwise = 0;
     for (const Task& task : tasks) otherwise += microseconds_without_template(task);
     const ProductWork work = work_of(tasks, program, known);
@@ -196,6 +198,7 @@ ProductRules hopper_rules(const Program& program, const Specialiser& known, cons
       return false;
     return schedules_for_product(work, target).front().microseconds < otherwise;
   };
+  rules.was_timed = [timed](const Product& product) { return timed.contains(product.origin); };
   rules.are_alike = [&](const MatMul& first, const MatMul& second) {
     const auto form = [&](const TensorRef& b) {
       const TmaMatrix matrix = as_tma_matrix(b.layout, program.buffers[b.buffer].dtype);

@@ -43,6 +43,7 @@ bool can_tma_store(const TensorRef& out, const Program& program, const Specialis
 // For tasks that share a launch.
 ProductWork work_of(std::span<const Task> tasks, const Program& program, const Specialiser& known);
 
-ProductRules hopper_rules(const Program& program, const Specialiser& known, const Target& target, Templates templates);
+ProductRules hopper_rules(const Program& program, const Specialiser& known, const Target& target, Templates templates,
+                          const TimedProducts& timed);
 
 }  // namespace flyback

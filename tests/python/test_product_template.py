@@ -296,6 +296,14 @@ class TestValuesCUDA:
         model = torch.nn.Sequential(torch.nn.Linear(64, 136), torch.nn.GELU(), torch.nn.Linear(136, 24)).to(x)
         assert_compiles(model, x[:296].requires_grad_(), grad=True, options=ALWAYS)
 
+    def test_max_autotune_times_the_library_too(self, empty_cache):
+        fn, arguments = lambda x, w, b: F.gelu(F.linear(x, w, b)), randn((2048, 768), (3072, 768), (3072,))
+        options = DEFAULT | {"mode": "max-autotune"}
+        report = flyback.explain(fn, *arguments, options=options)
+        assert "timed against cuBLASLt" in str(report) or "the template was timed" in str(report)
+        assert all("; tuned: best of" in kernel.schedule for kernel in report.kernels)
+        assert_near(torch.compile(fn, backend="flyback", options=options)(*arguments), in_float64(fn, *arguments))
+
     def test_a_replay_follows_its_inputs(self):
         def fn(x, w):
             for _ in range(8):

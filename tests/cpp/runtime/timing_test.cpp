@@ -16,11 +16,11 @@ namespace {
 constexpr std::int64_t kElements = 30001;
 
 // Two kernels that take the same buffer, from its third element on.
-Plan rivals() {
-  Plan trial;
+Trial rivals() {
+  Trial trial;
   trial.buffers.push_back({DType::Int64, Device::Cuda, {{kElements}, {1}, 0}});
   for (const char* name : {"slow", "quick"}) {
-    trial.steps.emplace_back(Launch{static_cast<int>(trial.kernels.size()), {{0, 2}}, 5, 1, 0});
+    trial.rivals.push_back({Launch{static_cast<int>(trial.kernels.size()), {{0, 2}}, 5, 1, 0}});
     trial.kernels.push_back({name, Device::Cuda, {{Parameter::Kind::Pointer, DType::Int64, false, {}}}, 128, name});
   }
   return trial;
@@ -36,7 +36,7 @@ TEST(GpuTiming, TimesEachKernelOnOnesAndLeavesNothingBehind) {
     driver.clock_milliseconds += launch.kernel == "slow" ? 512 : 256;
   };
   const std::int64_t launches = run_counts().kernel_launches;
-  const auto samples = time_launches(rivals(), host, 1);
+  const auto samples = time_rivals(rivals(), host, 1);
   ASSERT_EQ(samples.size(), 2);
   EXPECT_EQ(samples[0].size(), 4);
   EXPECT_NEAR(samples[0].back(), 0.512, 1e-6);
@@ -51,11 +51,11 @@ TEST(GpuTiming, DeclinesDuringACaptureAndWithoutMemory) {
   RecordingDriver driver;
   TestHost host;
   driver.is_capturing = true;
-  EXPECT_THROW(time_launches(rivals(), host, 0), Error);
+  EXPECT_THROW(time_rivals(rivals(), host, 0), Error);
   EXPECT_EQ(driver.allocations, 0);
   driver.is_capturing = false;
   driver.capacity = (128 << 20) + 1000;
-  EXPECT_THROW(time_launches(rivals(), host, 0), Error);
+  EXPECT_THROW(time_rivals(rivals(), host, 0), Error);
   EXPECT_TRUE(driver.launches.empty());
   EXPECT_EQ(driver.allocated_bytes, 0);
   EXPECT_EQ(driver.timing_events, 0);
