@@ -94,15 +94,24 @@ def _float8(rows: int, columns: int, depth: int, by_rows: bool, fast: bool) -> W
     return fn, [[*(_random(side, depth, dtype=torch.float8_e4m3fn) for side in (rows, columns)), *scales]]
 
 
-def _grouped(groups: int, in_float8: bool) -> Work:
-    rows, columns, depth = 8192, 4096, 2048
+def _grouped(groups: int, cut: str, in_float8: bool) -> Work:
+    """Tokens go to experts. Their count is the rows of a forward pass, or the depth of the weights' gradient."""
+    tokens, wide, narrow = 8192, 4096, 2048
     shares = (torch.rand(groups, device="cuda") + 0.5).cumsum(0)
-    ends = (shares / shares[-1] * rows / 16).round().int() * 16
+    ends = (shares / shares[-1] * tokens / 16).round().int() * 16
     dtype = torch.float8_e4m3fn if in_float8 else torch.bfloat16
-    operands = [_random(rows, depth, dtype=dtype), _random(groups, columns, depth, dtype=dtype).mT]
+    x, experts = _random(tokens, narrow, dtype=dtype), _random(groups, wide, narrow, dtype=dtype)
+    if cut == "rows":
+        operands, scaled = [x, experts.mT], [(tokens,), (groups, wide)]
+    elif cut == "columns":
+        operands, scaled = [experts, x.t()], [(groups, wide), (tokens,)]
+    else:
+        operands, scaled = [_random(tokens, wide, dtype=dtype).t(), x], [(groups * wide,), (groups * narrow,)]
+        if in_float8:  # which must run along the depth
+            operands = [operands[0].contiguous(), x.t().contiguous().t()]
     if not in_float8:
         return torch._grouped_mm, [[*operands, ends]]
-    scales = [_random(rows, dtype=torch.float32), _random(groups, columns, dtype=torch.float32)]
+    scales = [_random(*shape, dtype=torch.float32) for shape in scaled]
     return (lambda *tensors: torch._scaled_grouped_mm(*tensors, out_dtype=torch.bfloat16)), [[*operands, *scales, ends]]
 
 
@@ -149,8 +158,9 @@ def all_cases() -> dict[str, Case]:
     for sizes, by_rows, fast in itertools.product([(4096,) * 3, (2048, 14336, 4096)], (False, True), (False, True)):
         name = f"float8 {'x'.join(map(str, sizes))} by {'row' if by_rows else 'tensor'}{' fast' if fast else ''}"
         add(name, ("eager", "flyback"), _float8, *sizes, by_rows, fast)
-    for groups, in_float8 in itertools.product((8, 64), (False, True)):
-        add(f"grouped {groups} {'float8' if in_float8 else 'bf16'}", ("eager", "flyback"), _grouped, groups, in_float8)
+    for cut, groups, in_float8 in itertools.product(("rows", "columns", "depth"), (8, 64), (False, True)):
+        name = f"grouped {groups} by {cut} {'float8' if in_float8 else 'bf16'}"
+        add(name, ("eager", "template"), _grouped, groups, cut, in_float8)
     for length, depth, is_causal in itertools.product((512, 2048, 8192), (64, 128), (False, True)):
         name = f"attention {length} x {depth}{' causal' if is_causal else ''}"
         add(name, ("eager", "template"), _attention, length, depth, is_causal)

@@ -17,7 +17,7 @@ _GROUPS = {
     "fused": ("Products and their epilogues", "flyback"),
     "streaming": ("Few rows, with weights from memory", "flyback"),
     "float8": ("Float8", "flyback"),
-    "grouped": ("Grouped products", "flyback"),
+    "grouped": ("Grouped products", "template"),
     "attention": ("Attention, length x head size", "template"),
     "flex": ("`flex_attention`", "flyback"),
 }

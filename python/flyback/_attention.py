@@ -12,7 +12,7 @@ from flyback import _torch
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
-def guard_attention_sizes(gm: GraphModule) -> None:
+def guard_attention_sizes(gm: GraphModule, for_gpu: bool) -> None:
     """Make guards of the lengths that must agree, which tracing leaves for PyTorch's kernels to check as they run.
 
     A cache's keys and values each have a symbol of their own, and flyback's kernel needs to know that they are equal.
@@ -20,7 +20,9 @@ def guard_attention_sizes(gm: GraphModule) -> None:
     for node in gm.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
         arguments = _arguments_of(node)
         query, key, value, mask = (_traced(arguments.get(name)) for name in _PARAMETERS[:4])
-        if query is None or key is None or value is None or not (query.is_cuda and query.dim() == key.dim() == 4):
+        if query is None or key is None or value is None or not query.dim() == key.dim() == 4:
+            continue
+        if not (for_gpu or query.is_cuda):
             continue
         for tensor, dim, length in (value, -2, key.size(2)), (mask, -1, key.size(2)), (mask, -2, query.size(2)):
             if tensor is not None and tensor.dim() >= 2:

@@ -34,7 +34,7 @@ def backend_around(compiler: _torch.Compiler, for_gpu: bool = False) -> _torch.C
     """A backend that gives each ATen graph, forward or backward, to `compiler`. It always traces."""
 
     def flyback(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        guard_attention_sizes(gm)
+        guard_attention_sizes(gm, for_gpu)
         lift_row_masks(gm)
         with upsampling_kept_whole(), traced_types_repaired(), draws_in_eager_order(), unused_draws_kept() as partition:
             table = decompositions(for_gpu) | stride_repairs()

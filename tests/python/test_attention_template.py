@@ -70,7 +70,6 @@ SPELT_OUT = {
 
 def spelt_out(name):
     def fn(q, k, v):
-        assert q.shape == k.shape == v.shape  # which gives their lengths one symbol
         mask = SPELT_OUT[name][0](torch.arange(k.size(2), device=k.device))
         return attention()(q, k, v, mask if mask.dtype == torch.bool else mask.to(q.dtype))
 

@@ -156,7 +156,9 @@ GROUPED_FORMS = list(grouped_forms([16], 16, 16, "cpu"))
 
 
 def with_recipe(recipe, **options):
-    return lambda a, b, x, y, bias=None: F.scaled_mm(a, b.t(), x, recipe, y, recipe, bias=bias, **options)
+    """What F.scaled_mm calls. PyTorch 2.11 cannot trace that function."""
+    recipes, op = [recipe.value], torch.ops.aten._scaled_mm_v2
+    return lambda a, b, x, y, bias=None: op(a, b.t(), [x], recipes, [], [y], recipes, [], bias, BF16, **options)
 
 
 class TestWhatIsBuilt:
