@@ -211,12 +211,12 @@ class Assembler {
     return kernel < candidates_.size() ? candidates_[kernel] : 0;
   }
 
-  // A kernel is known by its first candidate, whatever ops it is named after.
+  // A kernel keeps its number whichever candidate it takes.
   void add_template(const std::function<EmittedTemplate(int candidate)>& emit, KernelReport report) {
     EmittedTemplate emitted = emit(0);
-    const auto [known, is_new] =
-        numbers_.emplace(identity_of(without_name(emitted.source, emitted.code.name), emitted.code.parameters),
-                         static_cast<int>(emitted_.size()));
+    const auto [known, is_new] = numbers_.emplace(
+        identity_of(without_name(emitted.source, emitted.code.name) + emitted.candidates, emitted.code.parameters),
+        static_cast<int>(emitted_.size()));
     if (const int candidate = candidate_for(known->second); candidate != 0) emitted = emit(candidate);
     if (is_new) add_code(std::move(emitted.code), std::move(emitted.source), emitted.schedule);
     report.kernel = emitted.launch.kernel = known->second;

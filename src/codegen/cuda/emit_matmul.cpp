@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <limits>
+#include <ranges>
 #include <utility>
 
 #include "codegen/cuda/draws.h"
 #include "codegen/cuda/emit_epilogue.h"
+#include "schedule/candidates.h"
 #include "schedule/hopper_products.h"
 
 namespace flyback {
@@ -44,12 +46,15 @@ class MatmulWriter {
     work_.most_rows = rows.high;
     if (work_.groups != Groups::OfRows && (work_.rows < rows.low || work_.rows > rows.high)) {
       const auto& range = *std::ranges::lower_bound(kRowRanges, rows.high, {}, &RowRange::last);
-      work_.rows = std::clamp(range.typical, rows.low, rows.high);
+      const std::int64_t traced = std::exchange(work_.rows, std::clamp(range.typical, rows.low, rows.high));
+      work_.epilogue_bytes *= static_cast<double>(work_.rows) / static_cast<double>(traced);
     }
   }
 
   EmittedTemplate write(const std::string& name, const Target& target, int candidate) && {
     const std::vector<ProductSchedule> schedules = schedules_for_product(work_, target);
+    for (const ProductSchedule& each : schedules | std::views::take(kCandidates))
+      emitted_.candidates += to_string(each);
     s_ = schedules.at(candidate < std::ssize(schedules) ? candidate : 0);
     emitted_.code = {name, Device::Cuda, {}, s_.threads(), {}};
     emitted_.code.needs = {s_.shared_bytes(), {s_.sharers * s_.split, 1, 1}, false, true, true};

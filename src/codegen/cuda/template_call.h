@@ -14,6 +14,7 @@ struct EmittedTemplate {
   std::string source;
   std::string schedule;
   Launch launch;
+  std::string candidates;  // its rival tilings, on which launches of one kernel must agree too
 };
 
 namespace cuda {

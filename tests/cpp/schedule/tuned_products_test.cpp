@@ -10,6 +10,7 @@
 #include "fakes/test_host.h"
 #include "needs_nvrtc.h"
 #include "runtime/timing.h"
+#include "schedule/candidates.h"
 
 namespace flyback {
 namespace {
@@ -124,6 +125,31 @@ TEST_F(TunedProducts, ProductsThatShareALaunchShareAContest) {
   ASSERT_EQ(tuned.launches.size(), 1);
   EXPECT_THAT(tuned.launches[0].schedule, HasSubstr("2 products; timed against cuBLASLt"));
   EXPECT_EQ(trials_.at(0).rivals.back().size(), 4);
+}
+
+TEST_F(TunedProducts, EachLaunchHasItsKernelsTilingUnderEveryCandidate) {
+  aten_.symbol_count = 2;
+  add_layers(1, Expr::symbol(0, {.low = 2}, 128));
+  add_layers(1, Expr::symbol(1, {.low = 2}, 256));
+  for (int candidate = 0; candidate < kCandidates; ++candidate) {
+    options_.candidates.assign(6, candidate);
+    const Compiled compiled = untuned();
+    ASSERT_EQ(compiled.launches.size(), 6);
+    for (const KernelReport& launch : compiled.launches) {
+      EXPECT_THAT(compiled.sources[launch.kernel], HasSubstr("// " + launch.schedule + "\n"));
+    }
+  }
+}
+
+TEST_F(TunedProducts, TheTilingsForOtherRowsDoNotDependOnThoseTraced) {
+  aten_.symbol_count = 2;
+  add_layers(1, Expr::symbol(0, {.low = 2}, 1024));
+  add_layers(1, Expr::symbol(1, {.low = 2}, 1 << 20));
+  options_.templates = Templates::Always;
+  const std::vector<KernelReport> launches = untuned().launches;
+  ASSERT_EQ(launches.size(), 6);
+  EXPECT_EQ(launches[0].schedule, launches[3].schedule);
+  EXPECT_EQ(launches[1].schedule, launches[4].schedule);
 }
 
 TEST_F(TunedProducts, AFailedTimingLeavesTheCostModelsChoice) {
