@@ -25,6 +25,7 @@ enum Position : std::uint8_t { kQuery, kKey, kValue, kMask, kIsCausal, kScale };
 constexpr std::string_view kWholeOp = "flyback.attention.default";
 constexpr std::string_view kFusedOp = "flyback.fused_attention";
 constexpr std::string_view kHopperOp = "flyback.hopper_attention";
+constexpr std::string_view kCudnnOp = "aten._scaled_dot_product_cudnn_attention.default";
 constexpr std::int64_t kRowMultiple = 8;  // half-precision elements in 16 bytes
 constexpr std::int64_t kLongestRow = 128;
 constexpr std::array<int, 4> kHeadsWithinRows{0, 2, 1, 3};
@@ -209,9 +210,10 @@ enum class Masking : std::uint8_t { None, Causal, ByTensor };
 // Models that are traced often spell out a mask that the positions alone settle.
 Masking masking_of(const Site& s) {
   if (!s.has(kMask)) return Masking::None;
-  constexpr double kHides = -65504;  // or less. It is what PyTorch turns False into for cuDNN
-  const auto keeps = [](double added) {
-    return added == 0 || added <= kHides ? std::optional(added == 0) : std::nullopt;
+  // For cuDNN, PyTorch turns False into the lowest float16. Anywhere else, scores may well differ by more than that.
+  const double hides = s.tensors().aten().nodes[s.builder().origin()].op == kCudnnOp ? -65504 : -1e30;
+  const auto keeps = [&](double added) {
+    return added == 0 || added <= hides ? std::optional(added == 0) : std::nullopt;
   };
   const Shape& key = s.meta(kKey).layout.sizes;
   Shape scores = s.shape();
@@ -528,7 +530,7 @@ std::optional<AtenNode> as_own_attention(Tensors& tensors, const AtenNode& node)
   const bool is_flash = node.op == "aten._scaled_dot_product_flash_attention.default";
   const bool is_efficient = node.op == "aten._scaled_dot_product_efficient_attention.default";
   // The CPU's op is on a GPU when `explain` is given one as its target.
-  if (!is_flash && !is_efficient && node.op != "aten._scaled_dot_product_cudnn_attention.default" &&
+  if (!is_flash && !is_efficient && node.op != kCudnnOp &&
       node.op != "aten._scaled_dot_product_flash_attention_for_cpu.default") {
     return std::nullopt;
   }

@@ -111,7 +111,10 @@ void read_groups(const Site& s, Product& product) {
   require(offsets.dtype == DType::Int32 && count.size() == 1 && proves_le(1, count[0]) &&
               (a.size() == 2 || a[0] == count[0]) && (b.size() == 2 || b[0] == count[0]),
           "it has not one int32 offset for each group");
-  product.group_ends = checked_group_ends(s, cuts_of(s, product));
+  const Cuts cuts = cuts_of(s, product);
+  require(s.meta(0).dtype != DType::Float16 || cuts.start_multiple * cuts.end_multiple == 1,
+          "in float16 PyTorch takes offsets that are not aligned");
+  product.group_ends = checked_group_ends(s, cuts);
 }
 
 // The ops of the second version take a list of scales for each operand, with a recipe that says what they are for.

@@ -4,10 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from templates import ALWAYS, BF16, DEFAULT, F16, assert_near, check, in_float64, needs_hopper, randn, schedules
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 import flyback
+from flyback._compile import compile_graph
+from flyback._options import Options
 from flyback.testing import assert_compiles
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
@@ -58,7 +61,7 @@ SPELT_OUT = {
     "compared": (lambda at: at[None] < at[:, None] + 1, ", causal"),
     "lower": (lambda at: at.new_ones(len(at), len(at), dtype=torch.bool).tril(), ", causal"),
     "added": (lambda at: at.new_full((len(at), len(at)), -torch.inf, dtype=torch.float32).triu(1), ", causal"),
-    "for_cudnn": (lambda at: torch.where(at[None] > at[:, None], -65504.0, 0.0), ", causal"),
+    "lowest": (lambda at: torch.where(at[None] > at[:, None], torch.finfo(BF16).min, 0.0), ", causal"),
     "packed": (packed, ", causal"),
     "whole": (lambda at: at[None] < at[:, None] + len(at), "a tile"),
     "two_packed": (lambda at: packed(at % 24), ", masked"),
@@ -85,6 +88,21 @@ class TestWhatIsBuilt:
         *makers, found = schedules(spelt_out(name), *tensors, target="sm_90")
         assert found.endswith(SPELT_OUT[name][1])
         assert bool(makers) == found.endswith("masked")
+
+    def test_the_lowest_float16_hides_a_key_only_for_cudnn(self):
+        def schedule(attend):
+            def fn(q, k, v):
+                return [attend(q, k, v, torch.full((1, 1, 48, 48), -65504, dtype=F16).triu(1))]
+
+            tensors = heads(1, 48, 48, 64, device="cpu", dtype=F16)
+            return compile_graph(make_fx(fn, tracing_mode="fake")(*tensors), tensors, Options(), "sm_90").launches()[
+                -1
+            ][2]
+
+        assert schedule(attention()).endswith("masked")
+        assert schedule(lambda *operands: torch._scaled_dot_product_cudnn_attention(*operands, False)[0]).endswith(
+            "causal"
+        )
 
     def test_a_large_causal_mask_takes_the_template_by_default(self):
         (found,) = schedules(

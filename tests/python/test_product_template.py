@@ -232,6 +232,16 @@ class TestWhatIsBuilt:
         assert "float8" in float8
         assert "grouped" in grouped
 
+    def test_float16_groups_that_need_aligned_offsets_are_left_to_pytorch(self):
+        fn, (a, b, ends), _, _ = grouped_forms([5, 27], 16, 16, "cpu")["along_depth"]
+        arguments = a.half(), b.half(), ends
+        try:
+            gm = make_fx(lambda *tensors: [fn(*tensors)], tracing_mode="fake")(*arguments)
+        except RuntimeError:
+            pytest.skip("this PyTorch cannot trace groups in float16")
+        ((_, reason),) = compile_graph(gm, arguments, Options(templates="always"), "sm_90").fallbacks()
+        assert "offsets that are not aligned" in reason
+
     def test_groups_of_the_depth_are_left_to_pytorch_by_default(self):
         fn, arguments, _, _ = grouped_forms([8, 24], 16, 16, "cpu")["gradient"]
         (fallback,) = flyback.explain(fn, *arguments, target="sm_90").fallbacks
