@@ -64,8 +64,7 @@ void build(Compiled& compiled, const Target& target) {
     if (!kernels[k].binary.empty()) continue;  // Triton has built it
     binaries.push_back(&kernels[k].binary);
     const Device device = kernels[k].device;
-    requests.push_back(
-        {device, kernels[k].name, compiled.sources[k], device == Device::Cuda ? cuda_headers() : cpu_headers()});
+    requests.push_back({device, kernels[k].name, compiled.sources[k], headers_for(device)});
   }
   std::vector<BuildResult> results = build_kernels(requests, target);
   for (std::size_t k = 0; k < results.size(); ++k) {

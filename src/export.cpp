@@ -91,7 +91,7 @@ Variant build(Draft draft) {
   std::vector<std::string*> outputs;
   const auto request = [&](KernelCode& kernel, const std::string& source) {
     const bool on_gpu = kernel.device == Device::Cuda;
-    requests.push_back({kernel.device, kernel.name, source, on_gpu ? cuda_headers() : cpu_headers()});
+    requests.push_back({kernel.device, kernel.name, source, headers_for(kernel.device)});
     outputs.push_back(&kernel.binary);
     if (!on_gpu || kernel.needs.needs_exact_chip) return;
     requests.push_back({kernel.device, kernel.name, source, cuda_headers(), true});

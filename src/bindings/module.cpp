@@ -108,7 +108,7 @@ nb::str describe_machine() {
 
 nb::dict kernel_headers(Device device) {
   nb::dict texts;
-  for (const Header& header : device == Device::Cuda ? cuda_headers() : cpu_headers()) {
+  for (const Header& header : headers_for(device)) {
     texts[text_of(header.name)] = text_of(header.text);
   }
   return texts;

@@ -10,4 +10,8 @@ namespace flyback {
 std::span<const Header> cpu_headers();
 std::span<const Header> cuda_headers();
 
+inline std::span<const Header> headers_for(Device device) {
+  return device == Device::Cuda ? cuda_headers() : cpu_headers();
+}
+
 }  // namespace flyback

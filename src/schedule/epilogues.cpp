@@ -115,7 +115,7 @@ class ProductFuser {
   std::vector<ProductLaunch> run() {
     // From the end, so that of two products that meet in a kernel, the one that need not move takes it.
     for (int t = static_cast<int>(tasks_.size()); t-- > 0;) {
-      // What lies in no group would miss their epilogue.
+      // What lies in no group would miss its epilogue.
       if (const std::optional<Product> product = open_product(t); product && product->fills_result())
         try_to_join(t, *product);
     }

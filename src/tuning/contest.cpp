@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <filesystem>
-#include <map>
 #include <sstream>
 #include <utility>
 
@@ -52,6 +51,11 @@ Verdict judge(const Samples& samples, const std::vector<int>& candidates) {
   return verdict;
 }
 
+Outcome not_tuned(const Error& error) {
+  const std::string reason = error.what();
+  return {std::nullopt, "not tuned: " + reason.substr(0, reason.find('\n'))};
+}
+
 }  // namespace
 
 std::int64_t typical_bytes(const Plan& plan, const Launch& launch) {
@@ -67,11 +71,6 @@ std::int64_t typical_bytes(const Plan& plan, const Launch& launch) {
 void require_large_enough(const Plan& plan, const Launch& launch) {
   const std::int64_t fewest = plan.kernels[launch.kernel].device == Device::Cuda ? kFewestGpuBytes : kFewestCpuBytes;
   if (typical_bytes(plan, launch) < fewest) throw Error("it is too small to matter");
-}
-
-Outcome not_tuned(const Error& error) {
-  const std::string reason = error.what();
-  return {std::nullopt, "not tuned: " + reason.substr(0, reason.find('\n'))};
 }
 
 Contest::Contest(const Plan& plan) : sizes_(plan.symbol_count), is_traced_(plan.symbol_count) {
@@ -90,21 +89,22 @@ void Contest::note_size(const Expr& size) {
   is_traced_[atom->id] = true;
 }
 
-void Contest::fix(Expr& size, std::string& identity) const {
+std::int64_t Contest::traced(const Expr& size) const {
   size.for_each_atom([&](const Atom& atom) {
     if (atom.kind == AtomKind::Symbol && !is_traced_.at(atom.id)) throw Error("only a run finds its arguments");
   });
-  size = size.evaluate(sizes_);
+  return size.evaluate(sizes_);
+}
+
+void Contest::fix(Expr& size, std::string& identity) const {
+  size = traced(size);
   identity += concat(' ', size.constant());
 }
 
 void Contest::fix(int& buffer, const Plan& plan, std::string& identity) {
   if (std::ranges::count(buffers_, buffer) == 0) {
     const Buffer& whole = plan.buffers[buffers_.emplace_back(buffer)];
-    Expr span = span_of(whole.layout);
-    std::string unwanted;
-    fix(span, unwanted);
-    trial_.buffers.push_back({whole.dtype, whole.device, {{span}, {1}, 0}});
+    trial_.buffers.push_back({whole.dtype, whole.device, {{traced(span_of(whole.layout))}, {1}, 0}});
   }
   buffer = static_cast<int>(std::ranges::find(buffers_, buffer) - buffers_.begin());
   identity += concat(' ', trial_.buffers[buffer].dtype, '#', buffer);
@@ -162,8 +162,7 @@ void Contest::enter(int candidate, const Compiled& from, std::span<const Step> s
     auto* launch = std::get_if<Launch>(&step);
     if (launch == nullptr) continue;
     const KernelCode& code = trial_.kernels.emplace_back(from.plan.kernels[launch->kernel]);
-    requests_.push_back({code.device, code.name, from.sources[launch->kernel],
-                         code.device == Device::Cuda ? cuda_headers() : cpu_headers()});
+    requests_.push_back({code.device, code.name, from.sources[launch->kernel], headers_for(code.device)});
     launch->kernel = static_cast<int>(requests_.size()) - 1;
   }
   trial_.rivals.push_back(std::move(rival));
@@ -171,33 +170,38 @@ void Contest::enter(int candidate, const Compiled& from, std::span<const Step> s
   key_ += concat(candidate, ' ', identity.size(), identity, '\n');
 }
 
-std::vector<Outcome> Referee::decide(std::vector<Contest> contests) {
-  // A model's layers hold the same contests over again.
-  std::map<std::string_view, std::optional<Outcome>> outcomes;
-  std::vector<Contest*> open;
-  for (Contest& contest : contests) {
-    const auto [known, is_new] = outcomes.try_emplace(contest.key_);
-    if (!is_new) continue;
+std::vector<Outcome> Referee::decide(int count, const std::function<Contest(int)>& prepare) {
+  std::vector<Outcome> outcomes(count);
+  // A model's layers hold the same contests over again, and each goes by the first with its key.
+  std::map<std::string, int> first_by_key;
+  std::vector<int> firsts(count);
+  std::map<int, Contest> open;
+  for (int k = 0; k < count; ++k) {
+    firsts[k] = k;
     try {
+      Contest contest = prepare(k);
       if (contest.candidates_.size() < 2) throw Error("it has one schedule");
-      known->second = recall(contest);
-      if (!known->second) open.push_back(&contest);
+      firsts[k] = first_by_key.try_emplace(contest.key_, k).first->second;
+      if (firsts[k] != k) continue;
+      if (const std::optional<Outcome> earlier = recall(contest)) {
+        outcomes[k] = *earlier;
+      } else {
+        open.emplace(k, std::move(contest));
+      }
     } catch (const Error& error) {
-      known->second = not_tuned(error);
+      outcomes[k] = not_tuned(error);
     }
   }
-  build(open);
-  for (Contest* contest : open) {
+  build_together(open);
+  for (auto& [k, contest] : open) {
     try {
-      outcomes[contest->key_] = hold(*contest);
+      outcomes[k] = hold(contest);
     } catch (const Error& error) {
-      outcomes[contest->key_] = not_tuned(error);
+      outcomes[k] = not_tuned(error);
     }
   }
-  std::vector<Outcome> all;
-  all.reserve(contests.size());
-  for (const Contest& contest : contests) all.push_back(outcomes[contest.key_].value());
-  return all;
+  for (int k = 0; k < count; ++k) outcomes[k] = outcomes[firsts[k]];
+  return outcomes;
 }
 
 std::string Referee::key_of(const Contest& contest) const {
@@ -219,14 +223,14 @@ void Referee::build(const std::vector<BuildRequest>& requests, std::span<std::st
 }
 
 // One batch keeps all the processors busy. If it fails, each contest builds its own singly and finds which one did.
-void Referee::build(std::span<Contest* const> contests) {
+void Referee::build_together(std::map<int, Contest>& contests) {
   std::vector<BuildRequest> requests;
   std::vector<std::string*> binaries;
-  for (Contest* contest : contests) {
-    for (std::size_t k = 0; k < contest->requests_.size(); ++k) {
-      if (!contest->trial_.kernels[k].binary.empty()) continue;  // Triton has built it
-      requests.push_back(contest->requests_[k]);
-      binaries.push_back(&contest->trial_.kernels[k].binary);
+  for (auto& [number, contest] : contests) {
+    for (std::size_t k = 0; k < contest.requests_.size(); ++k) {
+      if (!contest.trial_.kernels[k].binary.empty()) continue;  // Triton has built it
+      requests.push_back(contest.requests_[k]);
+      binaries.push_back(&contest.trial_.kernels[k].binary);
     }
   }
   try {

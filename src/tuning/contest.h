@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <set>
 #include <span>
@@ -41,6 +42,7 @@ class Contest {
   friend class Referee;
 
   void note_size(const Expr& size);
+  [[nodiscard]] std::int64_t traced(const Expr& size) const;
   void fix(Expr& size, std::string& identity) const;
   void fix(int& buffer, const Plan& plan, std::string& identity);
   void fix(Launch& launch, const Plan& plan, std::string& identity);
@@ -61,21 +63,19 @@ struct Outcome {
   std::string note;           // for `explain`
 };
 
-// What an Error from a contest, or from preparing one, comes to.
-Outcome not_tuned(const Error& error);
-
 class Referee {
  public:
   Referee(const Target& target, const Stopwatch& stopwatch) : target_(target), stopwatch_(stopwatch) {}
 
-  std::vector<Outcome> decide(std::vector<Contest> contests);
+  // An outcome for each of `count` contests. An Error from `prepare` says why that one is not held.
+  std::vector<Outcome> decide(int count, const std::function<Contest(int)>& prepare);
 
   int kernels_built = 0;
 
  private:
   [[nodiscard]] std::string key_of(const Contest& contest) const;
   [[nodiscard]] std::optional<Outcome> recall(const Contest& contest) const;
-  void build(std::span<Contest* const> contests);
+  void build_together(std::map<int, Contest>& contests);
   void build(const std::vector<BuildRequest>& requests, std::span<std::string* const> binaries);
   void drop_what_fails_to_build(Contest& contest);
   Outcome hold(Contest& contest);

@@ -86,27 +86,17 @@ TimedProducts tune_products(const AtenGraph& aten, const Facts& facts, const Com
                             Referee& referee) {
   if (options.triton || options.templates != Templates::WhereQuicker || !has_templates(options.target)) return {};
   const Alternatives alternatives(aten, facts, options);
-  const auto tell = [&](const ProductLaunch& launch, const Outcome& outcome) {
-    const int node = alternatives.parts(launch)[0].products[0].origin;
-    log(LogLevel::Decisions,
-        concat(aten.nodes[node].op, " at node ", node, ", the template against cuBLASLt: ", outcome.note));
-  };
-  std::vector<Contest> contests;
-  std::vector<const ProductLaunch*> entered;
-  for (const ProductLaunch& launch : alternatives.launches()) {
-    try {
-      contests.push_back(alternatives.contest_for(launch));
-      entered.push_back(&launch);
-    } catch (const Error& error) {
-      tell(launch, not_tuned(error));
-    }
-  }
-  const std::vector<Outcome> outcomes = referee.decide(std::move(contests));
+  const std::vector<ProductLaunch>& launches = alternatives.launches();
+  const std::vector<Outcome> outcomes =
+      referee.decide(static_cast<int>(launches.size()), [&](int k) { return alternatives.contest_for(launches[k]); });
   TimedProducts timed;
-  for (std::size_t k = 0; k < entered.size(); ++k) {
-    tell(*entered[k], outcomes[k]);
+  for (std::size_t k = 0; k < launches.size(); ++k) {
+    const std::span<const Task> parts = alternatives.parts(launches[k]);
+    const int node = parts[0].products[0].origin;
+    log(LogLevel::Decisions,
+        concat(aten.nodes[node].op, " at node ", node, ", the template against cuBLASLt: ", outcomes[k].note));
     if (!outcomes[k].winner) continue;
-    for (const Task& part : alternatives.parts(*entered[k])) {
+    for (const Task& part : parts) {
       for (const Product& product : part.products) timed[product.origin] = outcomes[k].winner != kLibrary;
     }
   }

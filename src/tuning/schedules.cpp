@@ -73,20 +73,8 @@ std::vector<Outcome> tune_schedules(const AtenGraph& aten, const Facts& facts, C
                                     Referee& referee) {
   const std::vector<Compiled> variants = emit_variants(aten, facts, std::move(options));
   const std::vector<int> steps = largest_launches(variants[0].plan);
-  std::vector<Outcome> outcomes(steps.size());
-  std::vector<Contest> contests;
-  std::vector<int> entered;
-  for (int kernel = 0; kernel < std::ssize(steps); ++kernel) {
-    try {
-      contests.push_back(contest_for(variants, kernel, steps[kernel]));
-      entered.push_back(kernel);
-    } catch (const Error& error) {
-      outcomes[kernel] = not_tuned(error);
-    }
-  }
-  std::vector<Outcome> decided = referee.decide(std::move(contests));
-  for (std::size_t k = 0; k < entered.size(); ++k) outcomes[entered[k]] = std::move(decided[k]);
-  return outcomes;
+  return referee.decide(static_cast<int>(steps.size()),
+                        [&](int kernel) { return contest_for(variants, kernel, steps[kernel]); });
 }
 
 }  // namespace flyback

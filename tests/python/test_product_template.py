@@ -86,6 +86,10 @@ def exactly_scaled(a, b, rows, columns, bias=0):
     return a @ b.t() * rows * columns + bias
 
 
+def ends_of(lengths, device="cpu"):
+    return torch.tensor(lengths, device=device).cumsum(0).int()
+
+
 def by_groups(a, b, ends):
     return torch.cat([rows @ matrix for rows, matrix in zip(a.tensor_split(ends.tolist()), b, strict=False)])
 
@@ -101,7 +105,7 @@ def by_depth(a, b, ends):
 
 def grouped_forms(lengths, m, n, device):
     """For groups of these lengths: each function, its arguments, its exact form and some words of its schedule."""
-    ends = torch.tensor(lengths, device=device).cumsum(0).int()
+    ends = ends_of(lengths, device)
     count, total, wide = len(lengths), sum(lengths), -(-sum(lengths) // 16) * 16
     make = lambda *shapes, dtype=BF16: randn(*shapes, dtype=dtype, device=device)
     in_float8 = lambda a, b, x, y, ends: torch._scaled_grouped_mm(a, b.mT, x, y, ends, out_dtype=BF16)
@@ -360,7 +364,7 @@ class TestValuesCUDA:
 
     @pytest.mark.parametrize("rows", [[0, 5, 0, 0, 300, 1, 128, 0], [3000, 0, 1027], [0, 0, 3]])
     def test_groups(self, rows):
-        ends = torch.tensor(rows, device="cuda").cumsum(0).int()
+        ends = ends_of(rows, "cuda")
         a, b, crossed = randn((sum(rows), 144), (len(rows), 272, 144), (len(rows), 144, 272))
         check(
             lambda a, b, ends: torch._grouped_mm(a, b.mT, ends),

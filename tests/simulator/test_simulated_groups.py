@@ -11,6 +11,7 @@ from test_product_template import (
     by_columns,
     by_depth,
     by_groups,
+    ends_of,
     exactly_scaled,
     grouped_forms,
     with_recipe,
@@ -35,8 +36,7 @@ def test_each_form_in_large_tiles(name):
 
 @slow
 def test_changing_sizes_in_clusters():
-    ends = lambda *lengths: torch.tensor(lengths).cumsum(0).int()
-    large = [*randn((8192, 4096), (8192, 2048)), ends(*[1024] * 8)]
+    large = [*randn((8192, 4096), (8192, 2048)), ends_of([1024] * 8)]
     torch._dynamo.mark_dynamic(large[0], 0)
     torch._dynamo.mark_dynamic(large[1], 0)
 
@@ -45,18 +45,18 @@ def test_changing_sizes_in_clusters():
 
     check(
         gradient,
-        [*randn((80, 4096), (80, 2048)), ends(0, 3, 0, 66, 1, 0, 5, 0)],
+        [*randn((80, 4096), (80, 2048)), ends_of([0, 3, 0, 66, 1, 0, 5, 0])],
         exact=lambda a, b, ends: by_depth(a.t(), b, ends),
         words="shared by 2 blocks, grouped by depth",
         compiled_for=large,
         dynamic=None,
         seeds=1,
     )
-    large = [*randn((8, 4096, 2048), (1024, 8, 2048)), ends(*[1024] * 8)]
+    large = [*randn((8, 4096, 2048), (1024, 8, 2048)), ends_of([1024] * 8)]
     torch._dynamo.mark_dynamic(large[1], 0)
     check(
         lambda a, b, ends: torch._grouped_mm(a, b.flatten(0, 1).t(), ends),
-        [large[0], *randn((48, 8, 2048)), ends(0, 8, 0, 264, 0, 0, 112, 0)],
+        [large[0], *randn((48, 8, 2048)), ends_of([0, 8, 0, 264, 0, 0, 112, 0])],
         exact=lambda a, b, ends: by_columns(a, b.flatten(0, 1).t(), ends),
         words="shared by 2 blocks, grouped by columns",
         compiled_for=large,

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from simulated import check, randn
 from templates import BF16, E4M3, E5M2, F16, F32
-from test_product_template import by_groups, exactly_scaled, fused, scaled, swiglu
+from test_product_template import by_groups, ends_of, exactly_scaled, fused, scaled, swiglu
 
 slow = pytest.mark.slow
 
@@ -77,10 +77,6 @@ def test_float8(fast):
     rows, columns, one = randn((70, 1), (1, 80), (), dtype=F32)
     arguments = [a.float().to(E5M2), b, one, one + 2] if fast else [a, b, rows, columns, bias]
     check(scaled(fast), arguments, exact=exactly_scaled, words="float8", launches=1, most_clusters=2)
-
-
-def ends_of(rows):
-    return torch.tensor(rows).cumsum(0).int()
 
 
 def test_groups_some_of_which_are_empty():
