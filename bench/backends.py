@@ -7,6 +7,8 @@ import torch
 import workloads
 
 REDUCE_OVERHEAD = "inductor-reduce-overhead"
+MAX_AUTOTUNE = "inductor-max-autotune"
+TUNED = "flyback-max-autotune"
 COMBOS = "inductor-combos"
 DYNAMIC = "flyback-dynamic"
 TRITON = "flyback-triton"
@@ -25,8 +27,8 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     COMBOS: {"backend": "inductor", "options": {"combo_kernels": True}},
     DYNAMIC: {"backend": "flyback", "dynamic": True},
     TRITON: {"backend": "flyback", "options": {"codegen": "triton"}},
-    "inductor-max-autotune": {"backend": "inductor", "mode": "max-autotune"},
-    "flyback-max-autotune": {"backend": "flyback", "mode": "max-autotune"},
+    MAX_AUTOTUNE: {"backend": "inductor", "mode": "max-autotune"},
+    TUNED: {"backend": "flyback", "mode": "max-autotune"},
     WARM: {"backend": "flyback"},
     DYNAMO_ALONE: {"backend": "eager"},
     "nothing": {"backend": _do_nothing},

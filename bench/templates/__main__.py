@@ -21,19 +21,18 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("starts", nargs="*", metavar="NAME", help="how the cases' names start; by default all run")
     parser.add_argument("--json", type=Path, metavar="FILE", help="merge the rows into this file")
-    parser.add_argument("--jobs", type=int, default=8, help="cases that compile at once")
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="cases that compile at once")
     parser.add_argument("--untuned", action="store_true", help="leave out the peers that time their own candidates")
     given = parser.parse_args()
     names = [name for start in given.starts or [""] for name in all_cases() if name.startswith(start)]
     if not names or given.jobs < 1:
         parser.error("there is no such case, or --jobs is not positive")
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking whether there is a GPU must not start CUDA
-    if given.untuned:
-        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a pool in each worker would only compete
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a pool in each worker would only compete
     rows: results.Rows = {}
     with tempfile.TemporaryDirectory(prefix="flyback-bench-", ignore_cleanup_errors=True) as scratch:
         isolation.keep_caches_in(Path(scratch))
-        for name, row in measure(names, given.jobs, not given.untuned):
+        for name, row in measure(names, given.jobs, not given.untuned, Path(scratch)):
             rows[name] = row | {"date": datetime.date.today().isoformat()}
             if "error" in row:
                 print(f"{name}: {row['error']}", flush=True)

@@ -1,11 +1,13 @@
-"""Cases are compiled side by side, in a process each, and then timed one at a time on a quiet GPU."""
+"""Cases are compiled side by side, in several processes, and then timed one at a time on a quiet GPU."""
 
 import functools
 import multiprocessing
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
+import isolation
 import probes
 import torch
 from results import Row
@@ -23,59 +25,58 @@ def _compiled(fn: Callable[..., Any], side: str) -> Callable[..., Any]:
 
 
 class _Contest:
-    def __init__(self, case: Case) -> None:
-        torch.compiler.reset()
-        torch.manual_seed(0)
-        self._fn, self._sets = case.build()
-        self._expected: torch.Tensor | None = None
-        self._calls: dict[str, Callable[[], Any]] = {}
+    """A case whose sides are compiled and checked."""
 
-    def enter(self, side: str) -> None:
-        fn = _compiled(self._fn, side)
-        got = fn(*self._sets[0]).float()
-        if self._expected is None:
-            self._expected = got
-        if not (got - self._expected).norm() <= 0.02 * self._expected.norm():
-            raise RuntimeError(f"{side} gives a wrong result")
-        self._calls[side] = lambda: [fn(*arguments) for arguments in self._sets]
+    def __init__(self, case: Case, with_tuned: bool) -> None:
+        torch.manual_seed(0)
+        fn, self._sets = case.build()
+        self._sides = {side: _compiled(fn, side) for side in case.sides if with_tuned or side not in TUNED_SIDES}
+        expected = None
+        for side, compiled in self._sides.items():
+            got = compiled(*self._sets[0]).float()
+            expected = got if expected is None else expected
+            if not (got - expected).norm() <= 0.02 * expected.norm():
+                raise RuntimeError(f"{side} gives a wrong result")
 
     def time(self) -> Row:
-        figures = in_turns({side: on_gpu(call) for side, call in self._calls.items()}, _ROUNDS)
+        rounds = {side: on_gpu(functools.partial(self._call, fn)) for side, fn in self._sides.items()}
+        figures = in_turns(rounds, _ROUNDS)
         return {
             "backends": {side: {"us": round(each["us"] / len(self._sets), 3)} for side, each in figures.items()},
             "bytes": sum(tensor.nbytes for tensor in self._sets[0]),
         }
 
+    def _call(self, fn: Callable[..., Any]) -> list[torch.Tensor]:
+        return [fn(*arguments) for arguments in self._sets]
 
-def _work(names: list[str | None], with_tuned: bool, barrier: Any, lock: Any, rows: Any) -> None:
-    """One name for each wave. Every worker meets the barrier twice in each, whatever fails."""
-    cases = all_cases()
-    for name in names:
-        contest, row = None, {}
+
+def _failure(error: Exception) -> Row:
+    return {"backends": {}, "error": f"{type(error).__name__}: {error}"[:500]}
+
+
+def _work(with_tuned: bool, scratch: Path, names: Any, barrier: Any, lock: Any, rows: Any) -> None:
+    """Compiles cases until none is left, waits for the other workers to do so, and then times its own."""
+    isolation.take_turns_tuning(scratch / "tuning.lock")
+    cases, contests = all_cases(), {}
+    # Cases share their functions' code, and all stay compiled.
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = len(cases) * len(SIDES)
+    for name in iter(names.get, None):
         try:
-            if name:
-                contest = _Contest(cases[name])
-                for side in (side for side in cases[name].sides if side not in TUNED_SIDES):
-                    contest.enter(side)
-                torch.cuda.synchronize()
+            contests[name] = _Contest(cases[name], with_tuned)
+            torch.cuda.empty_cache()
         except Exception as error:
-            contest, row = None, {"backends": {}, "error": f"{type(error).__name__}: {error}"[:500]}
-        barrier.wait(_PATIENCE)
-        with lock:
+            rows.put((name, _failure(error)))
+    barrier.wait(_PATIENCE)
+    with lock:
+        for name in list(contests):
             try:
-                if name and contest:
-                    for side in (side for side in cases[name].sides if side in TUNED_SIDES and with_tuned):
-                        contest.enter(side)
-                    row = contest.time() | {"machine": _machine()}
-                    if name.startswith("streaming"):
-                        row["copy_bytes_per_s"] = probes.copy_rate("cuda")
+                row = contests.pop(name).time() | {"machine": _machine()}
+                if name.startswith("streaming"):
+                    row["copy_bytes_per_s"] = probes.copy_rate("cuda")
             except Exception as error:
-                row = {"backends": {}, "error": f"{type(error).__name__}: {error}"[:500]}
-        if name:
+                row = _failure(error)
             rows.put((name, row))
-        barrier.wait(_PATIENCE)
-        del contest
-        torch.cuda.empty_cache()
+    barrier.wait(_PATIENCE)  # a process that ends would disturb the GPU
 
 
 @functools.cache
@@ -83,22 +84,24 @@ def _machine() -> probes.Figures:
     return probes.describe_machine("cuda")
 
 
-def measure(names: list[str], jobs: int, with_tuned: bool) -> Iterator[tuple[str, Row]]:
+def measure(names: list[str], jobs: int, with_tuned: bool, scratch: Path) -> Iterator[tuple[str, Row]]:
     """This process must not have started CUDA."""
     context = multiprocessing.get_context("fork")
     jobs = min(jobs, len(names))
-    padded: list[str | None] = [*names, *[None] * (-len(names) % jobs)]
-    shared = context.Barrier(jobs), context.Lock(), context.Queue()
-    workers = [context.Process(target=_work, args=(padded[k::jobs], with_tuned, *shared)) for k in range(jobs)]
+    waiting, rows = context.Queue(), context.Queue()
+    for name in [*names, *[None] * jobs]:
+        waiting.put(name)
+    shared = with_tuned, scratch, waiting, context.Barrier(jobs), context.Lock(), rows
+    workers = [context.Process(target=_work, args=shared) for _ in range(jobs)]
     try:
         for worker in workers:
             worker.start()
         for _ in names:
-            while shared[-1].empty():
+            while rows.empty():
                 if any(worker.exitcode for worker in workers):
                     raise SystemExit("a worker has died")
                 time.sleep(0.1)
-            yield shared[-1].get()
+            yield rows.get()
     finally:
         for worker in workers:
             worker.kill()
