@@ -3,12 +3,10 @@
 import gc
 import importlib
 import time
-from pathlib import Path
 from typing import Any
 
 import backends
 import checks
-import isolation
 import probes
 import torch
 import workloads
@@ -31,9 +29,8 @@ def _require_vector_code() -> None:
 class Station:
     """Each public method is a request: it takes a workload's name and a backend's, and gives figures."""
 
-    def __init__(self, device: str, tuning_lock: Path) -> None:
+    def __init__(self, device: str) -> None:
         self._device = device
-        self._tuning_lock = tuning_lock
         self._name = ""
         self._work: workloads.Work | None = None
         self._generation: Generation | None = None
@@ -86,8 +83,6 @@ class Station:
         gc.collect()
         probes.synchronize(self._device)
         start = time.perf_counter()
-        if backend == backends.MAX_AUTOTUNE:
-            isolation.take_turns_tuning(self._tuning_lock)
         call = self._bind(backend)
         result = call()
         probes.synchronize(self._device)

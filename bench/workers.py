@@ -52,7 +52,7 @@ def _serve(connection: Connection, device: str, caches: Path, log: Path | None) 
     isolation.keep_caches_in(caches)
     isolation.keep_freed_memory()
     os.environ["TEARDOWN_CUPTI"] = "0"  # restarting the profiler's library can crash beside CUDA graphs
-    station = Station(device, caches.with_name("tuning.lock"))
+    station = Station(device)
     while True:
         command, name, backend = connection.recv()
         try:

@@ -104,8 +104,6 @@ void read_groups(const Site& s, Product& product) {
   require(!s.has("bias"), "it has a bias");
   require(s.has("offs") == (a.size() == 2 || b.size() == 2), "its offsets do not suit its operands");
   if (!s.has("offs")) return;
-  require(b.size() == 3 || s.tensors().templates() == Templates::Always,
-          "groups of columns or of the depth take the template only under templates=\"always\"");
   const AtenValue& offsets = s.meta("offs");
   const Shape& count = offsets.layout.sizes;
   require(offsets.dtype == DType::Int32 && count.size() == 1 && proves_le(1, count[0]) &&
@@ -114,6 +112,8 @@ void read_groups(const Site& s, Product& product) {
   const Cuts cuts = cuts_of(s, product);
   require(s.meta(0).dtype != DType::Float16 || cuts.start_multiple * cuts.end_multiple == 1,
           "in float16 PyTorch takes offsets that are not aligned");
+  require(cuts.end_multiple == 1 || s.tensors().templates() == Templates::Always,
+          "groups along an operand's memory take the template only under templates=\"always\"");
   product.group_ends = checked_group_ends(s, cuts);
 }
 

@@ -76,7 +76,7 @@ class Scheduler {
     }
     double bytes = 0;
     for (const Access& access : accesses_of(kernel)) bytes += access.bytes;
-    s_.starts_early = given_threads_ == 0 && target_.compute_capability >= 90 && bytes < kBriefBytes;
+    s_.starts_early = given_threads_ == 0 && target_.compute_capability >= 90 && bytes < (getenv("FBX_BRIEF") ? atof(getenv("FBX_BRIEF")) * (1 << 20) : kBriefBytes); //KNOB
     return std::move(s_);
   }
 

@@ -28,6 +28,8 @@ constexpr double kPromotionTime = 30;
 constexpr double kClusterTime = 400;
 constexpr double kBytesBetweenBlocks = 30;
 
+int knob(const char* n, int d) { const char* v = getenv(concat("FBX_", n).c_str()); return v ? atoi(v) : d; } //KNOB
+
 class Estimator {
  public:
   Estimator(const ProductWork& work, const Target& target) : w_(work), multiprocessors_(target.multiprocessors) {}
@@ -56,7 +58,8 @@ class Estimator {
     while (s.shared_bytes() > (is_small ? kHalfOfSharedBytes : kMostSharedBytes)) {
       if (--s.stages < kFewestStages) return false;
     }
-    s.prefetched_steps = is_small ? s.stages : 0;
+    s.prefetched_steps = is_small ? s.stages * knob("PRE", 2) / 2 : 0;
+    s.admits_late = is_small && knob("LATE", 0);
     s.microseconds = nanoseconds(s) / 1000;
     return true;
   }
@@ -79,7 +82,9 @@ class Estimator {
       columns += w_.is_paired ? 2 * part : part;
     }
     const std::int64_t blocks = tiles_down(s.rows * s.sharers) * s.sharers * across * s.split;
-    const auto waves = static_cast<double>(divide_up(blocks, multiprocessors_));
+    // A cluster needs neighbouring multiprocessors, and large ones leave some of those over.
+    const int usable = s.split > 2 && s.resident == 1 ? multiprocessors_ * 10 / 11 : multiprocessors_;
+    const auto waves = static_cast<double>(divide_up(blocks, std::max(usable, 1)));
     const auto own_steps = static_cast<double>(divide_up(steps(), s.split));
 
     const double reading = (s.rows / 64.0 * (64 + s.columns) + s.loaded_rows + s.columns) * kStepBytes / kSharedBytes;
@@ -125,6 +130,7 @@ std::vector<ProductSchedule> schedules_for_product(const ProductWork& work, cons
     }
   }
   std::ranges::stable_sort(all, {}, &ProductSchedule::microseconds);
+  if (int c = knob("CAND", 0); c < std::ssize(all)) std::swap(all[0], all[c]); //KNOB
   return all;
 }
 

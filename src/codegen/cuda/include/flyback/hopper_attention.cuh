@@ -223,7 +223,11 @@ struct HopperAttention {
   // `row` is the first of the thread's two.
   FB_METHOD void apply_rules(Scores& scores, const QueryTile& tile, int row, KeyBlock block, bool& faults) const {
     const int first = block.left + lane_in_warp() % 4 * 2;
-    const auto query_of = [&](int i) { return index_min(row + i / 2 % 2 * 8, sizes.queries - 1); };
+    // Unclamped, the two rows have nearly the same distances to their keys, and share what is computed from those.
+    const auto query_of = [&](int i) {
+      const int query = row + i / 2 % 2 * 8;
+      return sizes.queries % kRows == 0 ? query : index_min(query, sizes.queries - 1);
+    };
     const auto key_of = [&](int i) { return first + i / 4 * 8 + i % 2; };
     const bool is_whole = visited.stay_below(sizes.keys);
     const auto real_key_of = [&](int i) { return is_whole ? key_of(i) : index_min(key_of(i), sizes.keys - 1); };

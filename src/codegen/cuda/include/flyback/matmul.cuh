@@ -24,6 +24,8 @@ struct ProductDefaults {
   static constexpr int kMultiplierRegisters = 0;
   static constexpr int kHelperRegisters = 0;
   static constexpr int kPrefetchedSteps = 0;  // of B, while the kernel ahead still runs
+  // The next kernel starts after this one's last load, so that its prefetches fill the time in which memory would idle.
+  static constexpr bool kAdmitsLate = false;
 
   // Whether an operand's memory runs along the result's rows or columns, and not along the depth.
   static constexpr bool kAcrossA = false;
@@ -193,7 +195,7 @@ class Matmul {
     if (threadIdx.x == 0) block.start_barriers();
     if (threadIdx.x == kThreads - kWarp) block.prefetch();
     publish_barriers<kCluster>();
-    wait_for_earlier_kernels();
+    wait_for_earlier_kernels<!Tiling::kAdmitsLate>();
     if (warp >= kMultipliers) {
       lower_registers_to<Tiling::kHelperRegisters>();
       if (warp < kMultipliers + kFinishers) {
@@ -214,6 +216,16 @@ class Matmul {
                  : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3])
                  : "r"(address));
     return pack;
+  }
+  struct Quad {
+    float value[4];
+  };
+  static FB_METHOD Quad read_quad(u32 address) {
+    Quad quad;
+    asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(quad.value[0]), "=f"(quad.value[1]), "=f"(quad.value[2]), "=f"(quad.value[3])
+                 : "r"(address));
+    return quad;
   }
   static FB_METHOD Out read_element(u32 address) {
     Out element;
@@ -261,17 +273,28 @@ class Matmul {
       }
     }
 
-    FB_METHOD void apply(Sums& sums) const {
+    // Through `scratch`, shared memory of the warp's own, a lane gets four scales at a time. Shuffles would give one.
+    FB_METHOD void scale_columns(Sums& sums, u32 scratch) const {
+      const int lane = lane_in_warp();
+      const u32 own = scratch + lane % 4 * 16;
+      FB_EACH(turn, kTurns) {
+        asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(own + (4 * turn + lane / 8) * 64 + lane / 4 % 2 * 8),
+                     "f"(column_scales[turn][0]), "f"(column_scales[turn][1])
+                     : "memory");
+      }
+      __syncwarp();
+      FB_EACH(square, kColumns / 16) {
+        const Quad scales = read_quad(own + square * 64);
+        FB_EACH(i, 8) sums[8 * square + i] *= scales.value[i / 4 * 2 + i % 2];
+      }
+      __syncwarp();
+    }
+
+    FB_METHOD void apply(Sums& sums, u32 scratch) const {
+      if constexpr (Tiling::kScales == Scales::OfRows) scale_columns(sums, scratch);
       FB_EACH(eighth, kColumns / 8) {
         const int holder = eighth % 8 * 4 + lane_in_warp() % 4;
         float* own = sums + 4 * eighth;
-        if constexpr (Tiling::kScales == Scales::OfRows) {
-          FB_EACH(i, 2) {
-            const float scale = __shfl_sync(~0U, column_scales[eighth / 8][i], holder);
-            own[i] *= scale;
-            own[i + 2] *= scale;
-          }
-        }
         if constexpr (Tiling::kScales != Scales::None) FB_EACH(i, 4) own[i] *= row_scales[i / 2];
         if constexpr (Tiling::kHasBias) {
           const Out(&held)[2] = bias[eighth / 8];
@@ -397,6 +420,7 @@ class Matmul {
           });
         }
       }
+      if constexpr (Tiling::kAdmitsLate) admit_next_kernel();
       // The other blocks' warps still arrive at this one's barriers, which must be there.
       if constexpr (kSharers > 1) {
         for (int stage = 0; stage < Tiling::kStages; ++stage, ring.advance()) ring.await_free();
@@ -467,11 +491,8 @@ class Matmul {
       }
       shares_landed().wait(0);
       FB_EACH(share, kSplit - 1) FB_EACH(quad, kColumns / 8) {
-        float theirs[4];
-        asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
-                     : "=f"(theirs[0]), "=f"(theirs[1]), "=f"(theirs[2]), "=f"(theirs[3])
-                     : "r"(place(share, quad)));
-        FB_EACH(i, 4) sums[4 * quad + i] += theirs[i];
+        const Quad theirs = read_quad(place(share, quad));
+        FB_EACH(i, 4) sums[4 * quad + i] += theirs.value[i];
       }
     }
 
@@ -502,9 +523,12 @@ class Matmul {
           if (has_rows) join_shares(sums);
           if (rank() > 0) return;
         }
-        trimmings.apply(sums);
         staging.await_free();
-        if (has_rows) Staging{memory + kStagingAt}.template put_rows<Out>(16 * warp, sums);
+        if (has_rows) {
+          const Staging to{memory + kStagingAt};
+          trimmings.apply(sums, to.address(16 * warp, 0));
+          to.template put_rows<Out>(16 * warp, sums);
+        }
         fence_before_copies();
         staging.full().arrive_as_warp();
         if (kSplit > 1 || !tiles.next(tile)) break;

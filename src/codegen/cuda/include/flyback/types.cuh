@@ -46,10 +46,14 @@ FB_INLINE T nan() {
   return __int_as_float(0x7fc00000);
 }
 
+// The next kernel may start once every block has said so, or has ended.
+FB_INLINE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
 // The first thing that a kernel does if it may start early. Until then it must not touch global memory, and the
 // compiler moves loads through a `const __restrict__` pointer past anything, so such a kernel has none.
+template <bool kAdmitsNext = true>
 FB_INLINE void wait_for_earlier_kernels() {
-  asm volatile("griddepcontrol.launch_dependents;");
+  if constexpr (kAdmitsNext) admit_next_kernel();
   asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
