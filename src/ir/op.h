@@ -19,6 +19,7 @@ enum class Op : std::uint8_t {
   Not,  // bitwise; logical on bool
   Sqrt, Rsqrt, Exp, Exp2, Expm1, Log, Log2, Log10, Log1p,
   Sin, Cos, Tan, Asin, Acos, Atan, Sinh, Cosh, Tanh, Asinh, Acosh, Atanh, Erf, Erfc, Lgamma,
+  TanhPlusOne,  // quicker than its parts, and only in the epilogues of Hopper's products
   J0, J1, Y0, Y1,  // Bessel functions, as in POSIX
   Floor, Ceil, Trunc,
   Rint,  // ties to even
@@ -47,7 +48,7 @@ struct OpInfo {
   bool is_discontinuous = false;  // half-precision operands are rounded first, since a small change flips the result
 };
 
-inline constexpr std::array<OpInfo, 59> kOps{{
+inline constexpr std::array<OpInfo, 60> kOps{{
     {"neg", 1, Domain::Number, 1},
     {"abs", 1, Domain::Number, 1},
     {"bit_not", 1, Domain::Bits, 1},
@@ -75,6 +76,7 @@ inline constexpr std::array<OpInfo, 59> kOps{{
     {"erf", 1, Domain::Float, 20},
     {"erfc", 1, Domain::Float, 30},
     {"lgamma", 1, Domain::Float, 60},
+    {"tanh_plus_one", 1, Domain::Float, 5},
     {"j0", 1, Domain::Float, 100},
     {"j1", 1, Domain::Float, 100},
     {"y0", 1, Domain::Float, 100},

@@ -31,6 +31,7 @@ Float float_op(Op op, Float a, Float b, Float c) {
     case Op::Sinh: return std::sinh(a);
     case Op::Cosh: return std::cosh(a);
     case Op::Tanh: return std::tanh(a);
+    case Op::TanhPlusOne: return 2 / (1 + std::exp(-2 * a));
     case Op::Asinh: return std::asinh(a);
     case Op::Acosh: return std::acosh(a);
     case Op::Atanh: return std::atanh(a);

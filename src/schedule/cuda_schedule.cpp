@@ -21,6 +21,8 @@ constexpr int kBytesInFlight = 32;
 constexpr std::int64_t kBusyThreads = 1024;
 // A kernel that moves less than this is over in a few microseconds, so its start is worth overlapping.
 constexpr double kBriefBytes = 16 << 20;
+// One that hardly writes, as a product of one row, gains up to here.
+constexpr double kBriefReadBytes = 240 << 20;
 
 // Factors on what the cost model would choose.
 struct Leaning {
@@ -74,13 +76,22 @@ class Scheduler {
     } else {
       schedule_pointwise();
     }
-    double bytes = 0;
-    for (const Access& access : accesses_of(kernel)) bytes += access.bytes;
-    s_.starts_early = given_threads_ == 0 && target_.compute_capability >= 90 && bytes < (getenv("FBX_BRIEF") ? atof(getenv("FBX_BRIEF")) * (1 << 20) : kBriefBytes); //KNOB
+    s_.starts_early = given_threads_ == 0 && target_.compute_capability >= 90 && is_brief(kernel);
     return std::move(s_);
   }
 
  private:
+  [[nodiscard]] bool is_brief(const Kernel& kernel) const {
+    double bytes = 0;
+    double written = 0;
+    for (const Access& access : accesses_of(kernel)) {
+      bytes += access.bytes;
+      written += access.is_write ? access.bytes : 0;
+    }
+    const bool only_reads = s_.form == Form::Rows && 1000 * written < bytes;
+    return bytes < (only_reads ? kBriefReadBytes : kBriefBytes);
+  }
+
   [[nodiscard]] int block_of(int threads) const {
     return given_threads_ > 0 ? given_threads_ : scaled(threads, leaning_.width);
   }

@@ -22,6 +22,8 @@ bool suits_tma(const TensorRef& tensor, const Program& program, const Specialise
 
 // Up to here the time is that of reading B, or of starting up.
 constexpr std::int64_t kFewRows = 383;
+constexpr std::int64_t kManyRows = 4096;
+constexpr std::int64_t kShallowBytes = 2048;
 
 // Whether the runtime would give the library aligned parts of a product whose rows are odd, given that it has many.
 bool is_staggered(const Product& product) {
@@ -193,9 +195,11 @@ ProductRules hopper_rules(const Program& program, const Specialiser& known, cons
     for (const Task& task : tasks) otherwise += microseconds_without_template(task);
     const ProductWork work = work_of(tasks, program, known);
     const bool is_alone = tasks.size() == 1 && is_bare_product(tasks[0]);
-    // With nothing to fuse, the library is as quick on many rows, and needs no build.
-    if (is_alone && work.rows > kFewRows && (work.epilogue.instructions == 0 || is_staggered(tasks[0].products[0])))
-      return false;
+    if (is_alone && work.rows > kFewRows) {
+      // With nothing to fuse, the library is as quick, and needs no build. But it hides less of a shallow tile's store.
+      if (work.epilogue.instructions == 0) return work.rows >= kManyRows && work.depth_bytes <= kShallowBytes && !getenv("FBX_LIB"); //KNOB
+      if (is_staggered(tasks[0].products[0])) return false;
+    }
     return schedules_for_product(work, target).front().microseconds < otherwise;
   };
   rules.was_timed = [timed](const Product& product) { return timed.contains(product.origin); };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "support/rounding.h"
 #include "support/text.h"
@@ -21,6 +22,7 @@ constexpr double kStepTimeOfResult = 2.65 / 128;
 constexpr double kLeastStepTime = 150;  // of one block, whose products wait for each other
 constexpr double kSharedBytes = 220;    // that a multiprocessor's tensor cores and copy engine move together
 constexpr double kMemoryBytes = 2950;
+constexpr double kMemoryBytesWithRoomLeft = 2700;  // for a second block on each multiprocessor
 constexpr double kMemoryLatency = 1400;  // under load
 constexpr double kInstructions = 190;    // of single threads, on a multiprocessor
 constexpr double kLoadTime = 700;
@@ -58,8 +60,8 @@ class Estimator {
     while (s.shared_bytes() > (is_small ? kHalfOfSharedBytes : kMostSharedBytes)) {
       if (--s.stages < kFewestStages) return false;
     }
-    s.prefetched_steps = is_small ? s.stages * knob("PRE", 2) / 2 : 0;
-    s.admits_late = is_small && knob("LATE", 0);
+    s.prefetched_steps = is_small ? s.stages : 0;
+    s.admits_late = is_small && bytes_of_b() >= knob("LATE", 8 << 20);
     s.microseconds = nanoseconds(s) / 1000;
     return true;
   }
@@ -67,6 +69,10 @@ class Estimator {
  private:
   [[nodiscard]] int width(const ProductSchedule& s) const { return w_.is_paired ? s.columns / 2 : s.columns; }
   [[nodiscard]] std::int64_t steps() const { return divide_up(w_.depth_bytes, kStepBytes); }
+
+  [[nodiscard]] std::int64_t bytes_of_b() const {
+    return w_.batches * w_.depth_bytes * std::reduce(w_.columns.begin(), w_.columns.end()) * (w_.is_paired ? 2 : 1);
+  }
 
   // Groups are uneven, and so end anywhere in a tile.
   [[nodiscard]] std::int64_t tiles_down(std::int64_t tall) const {
@@ -76,14 +82,10 @@ class Estimator {
 
   [[nodiscard]] double nanoseconds(const ProductSchedule& s) const {
     std::int64_t across = 0;
-    std::int64_t columns = 0;
-    for (const std::int64_t part : w_.columns) {
-      across += divide_up(part, width(s));
-      columns += w_.is_paired ? 2 * part : part;
-    }
+    for (const std::int64_t part : w_.columns) across += divide_up(part, width(s));
     const std::int64_t blocks = tiles_down(s.rows * s.sharers) * s.sharers * across * s.split;
     // A cluster needs neighbouring multiprocessors, and large ones leave some of those over.
-    const int usable = s.split > 2 && s.resident == 1 ? multiprocessors_ * 10 / 11 : multiprocessors_;
+    const int usable = s.split > 2 ? multiprocessors_ * 10 / 11 : multiprocessors_;
     const auto waves = static_cast<double>(divide_up(blocks, std::max(usable, 1)));
     const auto own_steps = static_cast<double>(divide_up(steps(), s.split));
 
@@ -100,10 +102,12 @@ class Estimator {
     const double finishing = epilogue * (s.finishers > 3 ? 1.4 : 2.2) + waits * kLoadTime / s.resident;
     const double tile = std::max(own_steps * step + 100 + s.columns + epilogue / 2, finishing);
     const double multiplying = std::max(waves * tile, std::ceil(waves / s.resident) * own_steps * latency);
-    const double bytes = static_cast<double>(w_.batches * w_.depth_bytes * (columns + w_.rows)) + w_.epilogue_bytes;
+    const double bytes = static_cast<double>(bytes_of_b() + w_.batches * w_.depth_bytes * w_.rows) + w_.epilogue_bytes;
+    const bool leaves_room = s.admits_late && blocks <= multiprocessors_;
+    const double streaming = bytes / (leaves_room ? kMemoryBytesWithRoomLeft : kMemoryBytes);
     const double joining = waves * (s.split - 1) * s.loaded_rows * s.columns * 4 / kBytesBetweenBlocks;
     // Neither limit is reached while the other is near.
-    const double working = std::pow(std::pow(multiplying, 6) + std::pow(bytes / kMemoryBytes, 6), 1.0 / 6);
+    const double working = std::pow(std::pow(multiplying, 6) + std::pow(streaming, 6), 1.0 / 6);
     return kStartTime + working + epilogue + joining + (s.sharers * s.split > 1 ? kClusterTime : 0);
   }
 

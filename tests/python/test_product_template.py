@@ -63,6 +63,7 @@ def fused(m, n, k):
     x, w = (m, k), (n, k)
     return {
         "gelu": (lambda x, w, b: F.gelu(F.linear(x, w, b)), [x, w, (n,)], 1, "wgmma"),
+        "tanh_gelu": (lambda x, w: F.gelu(F.linear(x, w), approximate="tanh"), [x, w], 1, "wgmma"),
         "residual": (lambda x, w, y: torch.addmm(y, x, w.t(), alpha=0.5), [x, w, (m, n)], 1, "wgmma"),
         "second_output": (second_output, [x, w, (n,)], 1, "wgmma"),
         "swiglu": (swiglu, [x, w, w], 1, "gated pair"),
@@ -246,8 +247,11 @@ class TestWhatIsBuilt:
         ((_, reason),) = compile_graph(gm, arguments, Options(templates="always"), "sm_90").fallbacks()
         assert "offsets that are not aligned" in reason
 
-    def test_groups_of_the_depth_are_left_to_pytorch_by_default(self):
-        fn, arguments, _, _ = grouped_forms([8, 24], 16, 16, "cpu")["gradient"]
+    def test_groups_along_memory_alone_are_left_to_pytorch_by_default(self):
+        forms = grouped_forms([8, 24], 16, 16, "cpu")
+        fn, arguments, _, _ = forms["gradient"]
+        assert "grouped by depth" in schedules(fn, *arguments, target="sm_90", options=DEFAULT)[-1]
+        fn, arguments, _, _ = forms["along_depth"]
         (fallback,) = flyback.explain(fn, *arguments, target="sm_90").fallbacks
         assert 'templates="always"' in fallback.reason
 
@@ -305,6 +309,20 @@ class TestValuesCUDA:
         x, w = randn((20, 200), (72, 200))
         x[3, 199], w[71, 0] = torch.nan, torch.inf
         check(F.linear, [x, w])
+
+    def test_one_plus_tanh_at_every_half_precision_value(self):
+        x, w = torch.zeros(2**16, 8, device="cuda", dtype=BF16), torch.ones(8, 8, device="cuda", dtype=BF16)
+        x[:, 0] = torch.arange(2**16, device="cuda").short().view(BF16)
+        fn = lambda x, w: (x @ w).float().tanh() + 1
+        torch.testing.assert_close(check(fn, [x, w], launches=1), fn(x, w), rtol=5e-7, atol=2e-7, equal_nan=True)
+
+    def test_long_streams_of_weights_follow_each_other(self):
+        def fn(x, up, down):
+            return F.linear(F.linear(x, up).tanh(), down)
+
+        x, up, down = (x / 8 for x in randn((9, 1024), (8200, 1024), (1024, 8200)))
+        assert all("kAdmitsLate" in kernel.source for kernel in flyback.explain(fn, x, up, down).kernels)
+        check(fn, [x, up, down], launches=2, ulps=4)
 
     def test_dropout_and_gradients(self):
         x, w = randn((300, 64), (136, 64))

@@ -5,10 +5,29 @@
 #include "codegen/cuda/draws.h"
 #include "codegen/cuda/region.h"
 #include "codegen/cuda/signature.h"
+#include "ir/kernel_builder.h"
 #include "schedule/hopper_products.h"
 
 namespace flyback::cuda {
 namespace {
+
+// GELU's 1 + tanh is most of a busy epilogue, and as a logistic function it takes a third of the instructions.
+Kernel with_quick_gelu(Kernel kernel) {
+  for (Instr& sum : kernel.body) {
+    if (sum.kind != InstrKind::Apply || sum.op != Op::Add || sum.type != DType::Float32) continue;
+    for (const int first : {0, 1}) {
+      const Instr& one = kernel.body[sum.operands[first]];
+      const Instr& other = kernel.body[sum.operands[1 - first]];
+      if (one.kind != InstrKind::Constant || one.value != Scalar(1.0)) continue;
+      if (other.kind != InstrKind::Apply || other.op != Op::Tanh) continue;
+      sum.op = Op::TanhPlusOne;
+      sum.operands = other.operands;
+      break;
+    }
+  }
+  drop_unused_instructions(kernel);
+  return kernel;
+}
 
 // Single elements, side by side in a warp, serve rows that vectors cannot.
 CudaSchedule schedule_of(const Specialised& epilogue) {
@@ -20,11 +39,11 @@ CudaSchedule schedule_of(const Specialised& epilogue) {
                              });
   CudaSchedule s;
   s.form = CudaSchedule::Form::Columns;
-  s.kernel = kernel;
+  s.kernel = with_quick_gelu(kernel);
   s.kernel.axes[kRowAxis].reduced = true;  // which is how that form knows the axis that a thread goes along
   s.vector_axis = kColumnAxis;
   s.lanes = takes_vectors ? kMostLanes : 1;
-  s.unroll = cost_of_epilogue(kernel).vectors_in_flight * (takes_vectors ? 1 : 2);
+  s.unroll = (getenv("FBX_U") ? atoi(getenv("FBX_U")) : cost_of_epilogue(kernel).vectors_in_flight) /*KNOB*/ * (takes_vectors ? 1 : 2);
   return s;
 }
 

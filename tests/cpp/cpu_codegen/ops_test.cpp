@@ -38,7 +38,7 @@ void expect_ops_as_interpreted(DType type, bool (*wanted)(Op), double tolerance)
     }
     for (std::size_t i = 0; i < kOps.size(); ++i) {
       const auto op = static_cast<Op>(i);
-      if (!accepts(info(op).domain, type) || !wanted(op)) continue;
+      if (!accepts(info(op).domain, type) || !wanted(op) || op == Op::TanhPlusOne) continue;
       const bool divides = is_integer(type) && (op == Op::Div || op == Op::Rem);
       std::string operands = concat(form, op == Op::Where ? 3 : 0);
       for (int input = 1; input < info(op).arity; ++input) operands += concat(", ", form, divides ? 2 : input);

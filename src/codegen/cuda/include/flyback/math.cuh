@@ -63,6 +63,19 @@ FB_INLINE f32 quotient(f32 x, f32 y) {
   return result;
 }
 
+// Good to two units in the last place, which is plenty for what is then rounded to half precision.
+FB_INLINE float quick_exp2(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+
+FB_INLINE f32 tanh_plus_one(f32 x) {
+  f32 half;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(half) : "f"(1 + quick_exp2(x * -2.88539008F)));
+  return 2 * half;
+}
+
 FB_INLINE f32 min(f32 x, f32 y) {
   f32 result;
   asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(x), "f"(y));

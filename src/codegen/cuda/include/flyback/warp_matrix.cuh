@@ -4,7 +4,7 @@
 // 2 * c + 1 of row r.
 #pragma once
 
-#include "flyback/types.cuh"
+#include "flyback/math.cuh"
 
 namespace fb {
 
@@ -63,13 +63,6 @@ FB_INLINE void multiply_add(float (&sum)[4], const u32 (&a)[4], u32 b_left, u32 
         : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_left), "r"(b_right));
   }
-}
-
-// Good to two units in the last place, which is plenty for what is then rounded to half precision.
-FB_INLINE float quick_exp2(float x) {
-  float power;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
-  return power;
 }
 
 }  // namespace fb
