@@ -66,6 +66,12 @@ def speedup_over_faster(row: Row) -> float | None:
     return None if eager is None or inductor is None else min(eager, inductor)
 
 
+def speedup_over_best_mode(row: Row) -> float | None:
+    """Of flyback's default, over the quickest of Inductor's modes, all of which must have a figure."""
+    each = [speedup(row, mode) for mode in ("inductor", backends.REDUCE_OVERHEAD, backends.MAX_AUTOTUNE)]
+    return None if None in each else min(filter(None, each))
+
+
 def dynamic_slowdown(row: Row) -> float | None:
     return ratio(figure(row, backends.DYNAMIC, "us"), figure(row, "flyback", "us"))
 
@@ -95,8 +101,12 @@ def compile_seconds(row: Row, backend: str) -> float | None:
     return _excess(row, backend, "aot_eager", "first_s")
 
 
-def compile_share(row: Row, of: str = "flyback") -> float | None:
-    return ratio(compile_seconds(row, of), compile_seconds(row, "inductor"))
+def compile_share(row: Row, of: str = "flyback", over: str = "inductor") -> float | None:
+    return ratio(compile_seconds(row, of), compile_seconds(row, over))
+
+
+def tuned_compile_share(row: Row) -> float | None:
+    return compile_share(row, backends.TUNED, backends.MAX_AUTOTUNE)
 
 
 def overhead_us(row: Row, backend: str) -> float | None:

@@ -43,6 +43,7 @@ def speed(rows: Rows) -> str:
             | {f"{backend} µs": _time(row, backend) for backend in _backends(rows)}
             | {f"vs {peer}": show(results.speedup(row, peer), "{:.2f}x") for peer in ("eager", "inductor")}
             | {"vs reduce-overhead": show(results.speedup(row, backends.REDUCE_OVERHEAD), "{:.2f}x")}
+            | {"vs best mode": show(results.speedup_over_best_mode(row), "{:.2f}x")}
             | {"vs combos": show(results.speedup(row, backends.COMBOS), "{:.2f}x")}
             | {"Triton vs inductor": show(results.speedup(row, of=backends.TRITON), "{:.2f}x")}
             | {"dynamic over static": show(results.dynamic_slowdown(row))}
@@ -60,6 +61,7 @@ def compile_time(rows: Rows) -> str:
             | {f"{b} first s": show(figure(row, b, "first_s")) for b in ["aot_eager", *compilers]}
             | {f"{b} own s": show(results.compile_seconds(row, b)) for b in compilers}
             | {"own share": show(results.compile_share(row)), "first share": show(results.share(row, "first_s"))}
+            | {"max-autotune own share": show(results.tuned_compile_share(row))}
             | {"Triton own share": show(results.compile_share(row, backends.TRITON))}
             | {"jobs": str(row["jobs"])}
             for name, row in rows.items()

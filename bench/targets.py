@@ -80,6 +80,8 @@ def _on_gpu(rows: Rows) -> list[Record]:
     small_models = workloads.models(1) + workloads.DECODE
     sweep = values_of(rows, workloads.SWEEP, results.speedup)
     dynamic = values_of(rows, workloads.LARGE, results.dynamic_slowdown)
+    over_best = values_of(rows, workloads.models(16), results.speedup_over_best_mode)
+    tuned = values_of(rows, workloads.models_on("cuda"), results.tuned_compile_share)
     return [
         _near_the_limit(rows),
         least("Each large memory-bound workload, speed over Inductor's", workloads.MEMORY_BOUND, 0.97),
@@ -92,6 +94,8 @@ def _on_gpu(rows: Rows) -> list[Record]:
         least("Models at batch 1, decoding too, speed over Inductor's", small_models, 2),
         least("The same, over Inductor's `reduce-overhead`", small_models, 1.1, backends.REDUCE_OVERHEAD),
         least("Models at batch 16, speed over Inductor's", workloads.models(16), 0.97),
+        each("The same, over the best of Inductor's modes", over_best, 1.1, at_most=False),
+        each("Compile time of each model under `max-autotune`, share of Inductor's", tuned, 0.1, at_most=True),
         each("Each large kernel workload, time with dynamic sizes over static", dynamic, 1.05, at_most=True),
     ]
 

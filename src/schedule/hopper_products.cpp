@@ -197,7 +197,7 @@ ProductRules hopper_rules(const Program& program, const Specialiser& known, cons
     const bool is_alone = tasks.size() == 1 && is_bare_product(tasks[0]);
     if (is_alone && work.rows > kFewRows) {
       // With nothing to fuse, the library is as quick, and needs no build. But it hides less of a shallow tile's store.
-      if (work.epilogue.instructions == 0) return work.rows >= kManyRows && work.depth_bytes <= kShallowBytes && !getenv("FBX_LIB"); //KNOB
+      if (work.epilogue.instructions == 0) return work.rows >= kManyRows && work.depth_bytes <= kShallowBytes;
       if (is_staggered(tasks[0].products[0])) return false;
     }
     return schedules_for_product(work, target).front().microseconds < otherwise;

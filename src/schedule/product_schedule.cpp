@@ -23,14 +23,12 @@ constexpr double kLeastStepTime = 150;  // of one block, whose products wait for
 constexpr double kSharedBytes = 220;    // that a multiprocessor's tensor cores and copy engine move together
 constexpr double kMemoryBytes = 2950;
 constexpr double kMemoryBytesWithRoomLeft = 2700;  // for a second block on each multiprocessor
-constexpr double kMemoryLatency = 1400;  // under load
-constexpr double kInstructions = 190;    // of single threads, on a multiprocessor
+constexpr double kMemoryLatency = 1400;            // under load
+constexpr double kInstructions = 190;              // of single threads, on a multiprocessor
 constexpr double kLoadTime = 700;
 constexpr double kPromotionTime = 30;
 constexpr double kClusterTime = 400;
 constexpr double kBytesBetweenBlocks = 30;
-
-int knob(const char* n, int d) { const char* v = getenv(concat("FBX_", n).c_str()); return v ? atoi(v) : d; } //KNOB
 
 class Estimator {
  public:
@@ -61,7 +59,6 @@ class Estimator {
       if (--s.stages < kFewestStages) return false;
     }
     s.prefetched_steps = is_small ? s.stages : 0;
-    s.admits_late = is_small && bytes_of_b() >= knob("LATE", 8 << 20);
     s.microseconds = nanoseconds(s) / 1000;
     return true;
   }
@@ -103,7 +100,7 @@ class Estimator {
     const double tile = std::max(own_steps * step + 100 + s.columns + epilogue / 2, finishing);
     const double multiplying = std::max(waves * tile, std::ceil(waves / s.resident) * own_steps * latency);
     const double bytes = static_cast<double>(bytes_of_b() + w_.batches * w_.depth_bytes * w_.rows) + w_.epilogue_bytes;
-    const bool leaves_room = s.admits_late && blocks <= multiprocessors_;
+    const bool leaves_room = s.resident > 1 && blocks <= multiprocessors_;
     const double streaming = bytes / (leaves_room ? kMemoryBytesWithRoomLeft : kMemoryBytes);
     const double joining = waves * (s.split - 1) * s.loaded_rows * s.columns * 4 / kBytesBetweenBlocks;
     // Neither limit is reached while the other is near.
@@ -134,7 +131,6 @@ std::vector<ProductSchedule> schedules_for_product(const ProductWork& work, cons
     }
   }
   std::ranges::stable_sort(all, {}, &ProductSchedule::microseconds);
-  if (int c = knob("CAND", 0); c < std::ssize(all)) std::swap(all[0], all[c]); //KNOB
   return all;
 }
 

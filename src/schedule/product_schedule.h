@@ -46,7 +46,6 @@ struct ProductSchedule {
   int finishers = 3;
   int resident = 1;  // the blocks that fit on a multiprocessor
   int prefetched_steps = 0;
-  bool admits_late = false;  // as in the header
   int multiplier_registers = 0;
   int helper_registers = 0;
   double microseconds = 0;

@@ -321,7 +321,7 @@ class TestValuesCUDA:
             return F.linear(F.linear(x, up).tanh(), down)
 
         x, up, down = (x / 8 for x in randn((9, 1024), (8200, 1024), (1024, 8200)))
-        assert all("kAdmitsLate" in kernel.source for kernel in flyback.explain(fn, x, up, down).kernels)
+        assert all("kPrefetchedSteps" in kernel.source for kernel in flyback.explain(fn, x, up, down).kernels)
         check(fn, [x, up, down], launches=2, ulps=4)
 
     def test_dropout_and_gradients(self):

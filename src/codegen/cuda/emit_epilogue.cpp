@@ -43,7 +43,7 @@ CudaSchedule schedule_of(const Specialised& epilogue) {
   s.kernel.axes[kRowAxis].reduced = true;  // which is how that form knows the axis that a thread goes along
   s.vector_axis = kColumnAxis;
   s.lanes = takes_vectors ? kMostLanes : 1;
-  s.unroll = (getenv("FBX_U") ? atoi(getenv("FBX_U")) : cost_of_epilogue(kernel).vectors_in_flight) /*KNOB*/ * (takes_vectors ? 1 : 2);
+  s.unroll = cost_of_epilogue(kernel).vectors_in_flight * (takes_vectors ? 1 : 2);
   return s;
 }
 

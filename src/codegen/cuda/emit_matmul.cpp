@@ -209,7 +209,6 @@ class MatmulWriter {
     const auto flag = [&](const char* name, bool holds) {
       if (holds) code.line("static constexpr bool ", name, " = true;");
     };
-    flag("kAdmitsLate", s_.admits_late);
     flag("kAcrossA", work_.across_a);
     flag("kAcrossB", work_.across_b);
     flag("kBatchedA", matrix(first_.a).batches != 1);

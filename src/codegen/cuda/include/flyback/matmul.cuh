@@ -24,8 +24,6 @@ struct ProductDefaults {
   static constexpr int kMultiplierRegisters = 0;
   static constexpr int kHelperRegisters = 0;
   static constexpr int kPrefetchedSteps = 0;  // of B, while the kernel ahead still runs
-  // The next kernel starts after this one's last load, so that its prefetches fill the time in which memory would idle.
-  static constexpr bool kAdmitsLate = false;
 
   // Whether an operand's memory runs along the result's rows or columns, and not along the depth.
   static constexpr bool kAcrossA = false;
@@ -61,6 +59,8 @@ class Matmul {
   static constexpr int kFinishers = Tiling::kFinishers;
   static constexpr Groups kGroups = Tiling::kGroups;
   static constexpr int kBoxesOfB = Tiling::kAcrossB ? kColumns / 64 : Tiling::kPaired || kSharers > 1 ? 2 : 1;
+  // A like kernel then starts after this one's last load, and its prefetches fill the time in which memory would idle.
+  static constexpr bool kAdmitsLate = Tiling::kPrefetchedSteps > 0;
 
   using Stages = Ring<Tiling::kStages>;
   using Staging = SwizzledTile<kLoadedRows, kColumns>;
@@ -195,7 +195,7 @@ class Matmul {
     if (threadIdx.x == 0) block.start_barriers();
     if (threadIdx.x == kThreads - kWarp) block.prefetch();
     publish_barriers<kCluster>();
-    wait_for_earlier_kernels<!Tiling::kAdmitsLate>();
+    wait_for_earlier_kernels<!kAdmitsLate>();
     if (warp >= kMultipliers) {
       lower_registers_to<Tiling::kHelperRegisters>();
       if (warp < kMultipliers + kFinishers) {
@@ -420,7 +420,7 @@ class Matmul {
           });
         }
       }
-      if constexpr (Tiling::kAdmitsLate) admit_next_kernel();
+      if constexpr (kAdmitsLate) admit_next_kernel();
       // The other blocks' warps still arrive at this one's barriers, which must be there.
       if constexpr (kSharers > 1) {
         for (int stage = 0; stage < Tiling::kStages; ++stage, ring.advance()) ring.await_free();
