@@ -25,7 +25,7 @@ def _load(folder: Path) -> tuple[dict[str, Rows], dict[str, Graphs]]:
     rows: dict[str, Rows] = {}
     graphs: dict[str, Graphs] = {}
     for path in sorted(folder.glob("*.json")):
-        if path.name.startswith(("bundles-", "triton-")):
+        if path.name.startswith(("bundles-", "templates-", "triton-")):
             continue
         content = json.loads(path.read_text())
         kind, into = ("graphs", graphs) if "graphs" in content else ("rows", rows)
