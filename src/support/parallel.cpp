@@ -12,6 +12,8 @@
 #include <thread>
 #include <vector>
 
+#include "support/interrupt.h"
+
 namespace flyback {
 namespace {
 
@@ -41,9 +43,11 @@ std::size_t usable_processors() {
 void parallel_for(std::size_t count, std::size_t threads, const std::function<void(std::size_t)>& work) {
   std::vector<std::exception_ptr> errors(count);
   std::atomic<std::size_t> next = 0;
-  const auto take_work = [&] {
+  const auto take_work = [&, watch = InterruptWatch::current()] {
+    InterruptWatch::current() = watch;
     for (std::size_t index = next++; index < count; index = next++) {
       try {
+        stop_if_interrupted();
         work(index);
       } catch (...) {
         errors[index] = std::current_exception();
@@ -63,6 +67,7 @@ void parallel_for(std::size_t count, std::size_t threads, const std::function<vo
   take_work();
   workers.clear();
 
+  stop_if_interrupted();  // which is also why any compiler that got the signal has failed
   for (const std::exception_ptr& error : errors) {
     if (error) std::rethrow_exception(error);
   }

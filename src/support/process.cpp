@@ -6,11 +6,15 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <chrono>
+#include <csignal>
 #include <cstdlib>
 #include <sstream>
 #include <system_error>
+#include <thread>
 
 #include "support/files.h"
+#include "support/interrupt.h"
 #include "support/text.h"
 
 namespace flyback {
@@ -41,10 +45,14 @@ std::vector<std::string> child_environment(const fs::path& scratch) {
 
 std::string wait_for(pid_t child) {
   int status = 0;
-  while (waitpid(child, &status, 0) < 0) {
+  const int options = InterruptWatch::current() != nullptr ? WNOHANG : 0;
+  for (pid_t ended = 0; (ended = waitpid(child, &status, options)) <= 0;) {
     // A host that ignores SIGCHLD loses the status. The child has ended all the same, and its files tell the rest.
-    if (errno != EINTR) return "";
+    if (ended < 0 && errno != EINTR) return "";
+    if (is_interrupted()) kill(child, SIGKILL);
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
+  stop_if_interrupted();
   if (WIFSIGNALED(status)) return concat("killed by signal ", WTERMSIG(status));
   return WEXITSTATUS(status) == 0 ? "" : concat("exit status ", WEXITSTATUS(status));
 }

@@ -1,15 +1,18 @@
 #include "toolchain/build.h"
 
+#include <algorithm>
 #include <chrono>
 #include <filesystem>
 #include <mutex>
 #include <optional>
 #include <set>
 #include <system_error>
+#include <thread>
 #include <unordered_map>
 #include <utility>
 
 #include "support/error.h"
+#include "support/interrupt.h"
 #include "support/log.h"
 #include "support/parallel.h"
 #include "toolchain/cache.h"
@@ -55,7 +58,7 @@ struct Job {
   const std::string* key = nullptr;
   const BuildRequest* request = nullptr;
   const KernelCompiler* compiler = nullptr;
-  BuildResult result = {};
+  BuildResult result = {};  // its binary is empty until it is done
   std::error_code store_error = {};
 };
 
@@ -69,6 +72,46 @@ void build(Job& job, const DiskCache& cache) {
   } catch (const std::filesystem::filesystem_error& error) {
     job.store_error = error.code();
   }
+}
+
+bool load(Job& job, const DiskCache& cache) {
+  if (auto binary = cache.load(*job.key)) job.result = {.binary = std::move(*binary), .from_cache = true};
+  return job.result.from_cache;
+}
+
+// False if another process is building it, as the ranks of one job all start on the same kernels.
+bool build_unless_claimed(Job& job, const DiskCache& cache) {
+  const Claim claim(cache.folder(), *job.key);
+  if (claim.is_granted() && !load(job, cache)) build(job, cache);
+  return claim.is_granted();
+}
+
+// A process that is stopped keeps its claims, so the wait has an end.
+void await_or_build(Job& job, const DiskCache& cache, std::chrono::steady_clock::time_point deadline) {
+  while (!build_unless_claimed(job, cache)) {
+    if (std::chrono::steady_clock::now() > deadline) return build(job, cache);
+    stop_if_interrupted();
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  }
+}
+
+// A template's source is short, and the header that it names is not.
+std::size_t effort_of(const Job* job) {
+  const BuildRequest& request = *job->request;
+  std::size_t bytes = request.source.size();
+  for (const Header& header : request.headers) {
+    if (request.source.find(header.name) != std::string::npos) bytes += header.text.size();
+  }
+  return bytes;
+}
+
+void build_all(std::vector<Job*> jobs, const DiskCache& cache) {
+  constexpr std::chrono::seconds kLongestWait{20};
+  std::ranges::sort(jobs, std::greater(), effort_of);  // so that no long one starts last
+  parallel_for(jobs.size(), usable_processors(), [&](std::size_t k) { build_unless_claimed(*jobs[k], cache); });
+  std::erase_if(jobs, [](const Job* job) { return !job->result.binary.empty(); });
+  const auto deadline = std::chrono::steady_clock::now() + kLongestWait;
+  parallel_for(jobs.size(), usable_processors(), [&](std::size_t k) { await_or_build(*jobs[k], cache, deadline); });
 }
 
 void warn_once(const std::filesystem::path& folder, const std::error_code& error) {
@@ -96,14 +139,10 @@ std::vector<BuildResult> build_kernels(const std::vector<BuildRequest>& requests
     job_of_request.push_back(&job);
     if (!is_new) continue;
     job = {.key = &key, .request = &request, .compiler = &compiler};
-    if (auto binary = cache.load(key)) {
-      job.result = {.binary = std::move(*binary), .from_cache = true};
-    } else {
-      misses.push_back(&job);
-    }
+    if (!load(job, cache)) misses.push_back(&job);
   }
 
-  parallel_for(misses.size(), usable_processors(), [&](std::size_t index) { build(*misses[index], cache); });
+  build_all(misses, cache);
   for (const Job* job : misses) {
     if (job->store_error) warn_once(cache.folder(), job->store_error);
   }

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <cstdlib>
 #include <functional>
 #include <system_error>
@@ -21,6 +22,7 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kEntriesFolder = "entries";
 constexpr std::string_view kPartialFolder = "partial";
+constexpr std::string_view kClaimsFolder = "claims";
 constexpr std::string_view kTallyFile = "entries.tally";
 constexpr std::string_view kEntryExtension = ".flyback-entry";
 
@@ -80,7 +82,29 @@ fs::path path_variable(const char* name) {
   return value != nullptr ? value : "";
 }
 
+int open_claim(const fs::path& path) {
+  if (path.empty()) return -1;
+  try {
+    make_private_folders(path.parent_path());
+  } catch (const fs::filesystem_error&) {
+    return -1;
+  }
+  return open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | O_NONBLOCK | O_NOFOLLOW, 0600);
+}
+
 }  // namespace
+
+// Unlike flock's, this kind of lock does not pass to a forked child, such as a data loader's worker.
+Claim::Claim(const fs::path& folder, std::string_view key)
+    : path_(folder.empty() ? folder : folder / kClaimsFolder / concat(hash(key))), file_(open_claim(path_)) {
+  struct flock whole{};
+  whole.l_type = F_WRLCK;
+  is_granted_ = file_.get() < 0 || fcntl(file_.get(), F_SETLK, &whole) == 0 || (errno != EAGAIN && errno != EACCES);
+}
+
+Claim::~Claim() {
+  if (is_granted_ && file_.get() >= 0) unlink(path_.c_str());
+}
 
 fs::path cache_folder() {
   if (fs::path folder = path_variable("FLYBACK_CACHE_DIR"); !folder.empty()) return folder;

@@ -1,4 +1,4 @@
-// The disk cache. Threads and processes share it with no lock: an entry appears whole, by a rename, or not at all.
+// The disk cache. Threads and processes need no lock to share it: an entry appears whole, by a rename, or not at all.
 #pragma once
 
 #include <cstdint>
@@ -6,6 +6,8 @@
 #include <optional>
 #include <string>
 #include <string_view>
+
+#include "support/files.h"
 
 namespace flyback {
 
@@ -15,6 +17,23 @@ std::filesystem::path cache_folder();
 struct CacheUsage {
   std::uint64_t entries = 0;
   std::uint64_t bytes = 0;
+};
+
+// Tells other processes that this one is making an entry. The system ends it if the process dies.
+class Claim {
+ public:
+  Claim(const std::filesystem::path& folder, std::string_view key);
+  Claim(const Claim&) = delete;
+  Claim& operator=(const Claim&) = delete;
+  ~Claim();
+
+  // False only if another process has it. Where files cannot be locked, everyone does.
+  [[nodiscard]] bool is_granted() const { return is_granted_; }
+
+ private:
+  std::filesystem::path path_;
+  FileDescriptor file_;
+  bool is_granted_ = true;
 };
 
 class DiskCache {
