@@ -12,6 +12,7 @@ from pathlib import Path
 
 import backends
 import workers
+import workloads
 from probes import Figures
 from workers import Failure, Lead, Worker
 
@@ -131,7 +132,9 @@ class Contest:
                     self._profile([entry for entry in timed if entry.name == name])
                     yield _outcome(name, entries)
             if self._settings.times_compiles and "flyback" in self._settings.backends:
-                entries += self._start_warm([entry for entry in entries if entry.backend == "flyback"])
+                entries += self._start_warm(
+                    [e for e in entries if e.backend == "flyback" and not workloads.trains(e.name)]
+                )
                 yield from (_outcome(name, entries) for name in wave)
             self.close()
 
@@ -232,9 +235,10 @@ class Contest:
                     started[backend] = self._start()
             entries += [_Entry(name, backend, worker) for backend, worker in started.items()]
         self._ask(entries, "load", jobs=len(entries), builds=True)
-        # One at a time, so that no backend's compilers slow another's.
-        for backend in dict.fromkeys(entry.backend for entry in entries):
-            self._ask([e for e in entries if e.backend == backend], "compile", jobs=self._settings.jobs, builds=True)
+        # One at a time if they are timed, so that no backend's compilers slow another's.
+        turns = [[e for e in entries if e.backend == backend] for backend in dict.fromkeys(e.backend for e in entries)]
+        for turn in turns if self._settings.times_compiles else [entries]:
+            self._ask(turn, "compile", jobs=self._settings.jobs, builds=True)
         for entry in entries:
             if entry.backend == backends.REDUCE_OVERHEAD or not self._settings.times_compiles:
                 entry.figures.pop("first_s", None)
@@ -254,6 +258,7 @@ class Contest:
                 entry.figures |= {"us": median, "us_quartiles": [low, high]}
         self._ask([entry for entry in entries if entry.backend in ("flyback", backends.TRITON)], "count", vital=False)
         self._ask(entries, "memory", vital=False)
+        self._ask([entry for entry in entries if entry.backend == "flyback"], "time_update", vital=False)
 
     def _profile(self, entries: list[_Entry]) -> None:
         self._ask(entries, "profile", builds=True, vital=False)

@@ -9,6 +9,7 @@ import chart
 import results
 import tables
 import targets
+import training
 import workloads
 from bundles import page as bundles_page
 from results import Graphs, Rows
@@ -25,7 +26,7 @@ def _load(folder: Path) -> tuple[dict[str, Rows], dict[str, Graphs]]:
     rows: dict[str, Rows] = {}
     graphs: dict[str, Graphs] = {}
     for path in sorted(folder.glob("*.json")):
-        if path.name.startswith(("bundles-", "templates-", "triton-")):
+        if path.name.startswith(("bundles-", "templates-", "training-", "triton-")):
             continue
         content = json.loads(path.read_text())
         kind, into = ("graphs", graphs) if "graphs" in content else ("rows", rows)
@@ -84,6 +85,16 @@ def _bundle_sections(folder: Path) -> list[str]:
     return blocks
 
 
+def _training_sections(folder: Path) -> list[str]:
+    blocks = []
+    for device, name in _TITLES.items():
+        if rows := results.read(folder / f"training-{device}.json", device):
+            failures = [f"- {problem}" for workload, row in rows.items() for problem in tables.problems(workload, row)]
+            blocks += [f"## Training on the {name}", _machines(rows), training.verdicts(device, rows), *failures]
+            blocks.append(training.details(rows))
+    return blocks
+
+
 def _generated_triton_section(folder: Path) -> list[str]:
     rows = results.read(folder / "triton-generated-cuda.json", "cuda")
     if not rows:
@@ -124,6 +135,7 @@ def main() -> None:
     for device, timed in graphs.items():
         blocks.append(f"## Growth of compile time, {_TITLES[device]} target")
         blocks += [tables.markdown(targets.on_scaling(timed)), tables.scaling(timed)]
+    blocks += _training_sections(given.results)
     blocks += _section_of(templates_page, "Hopper's templates", given.results / "templates-cuda.json")
     blocks += _generated_triton_section(given.results) + _bundle_sections(given.results)
     blocks += _section_of(triton_page, "Triton kernels", given.results / "triton-cuda.json")

@@ -16,6 +16,7 @@ import isolation
 import results
 import tables
 import targets
+import training
 import workloads
 from contest import Contest, Settings
 
@@ -29,7 +30,7 @@ def _positive(text: str) -> int:
 def _parse() -> tuple[list[str], Settings, Path | None, Path | None]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "names", nargs="+", metavar="NAME", help="a workload, or kernels, models, sweep, generate or all"
+        "names", nargs="+", metavar="NAME", help="a workload, or kernels, models, sweep, generate, all or training"
     )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--backends", nargs="+", help="give it after NAME (default eager inductor flyback)")
@@ -41,6 +42,7 @@ def _parse() -> tuple[list[str], Settings, Path | None, Path | None]:
     parser.add_argument("--rounds", type=_positive, help="timed rounds (default 42 on the CPU, 18 on the GPU)")
     parser.add_argument("--timeout", type=_positive, help="seconds for a compile (default 900 CPU, 150 GPU)")
     parser.add_argument("--cut-off", type=float, metavar="X", help="stop a peer's generate at X times flyback's time")
+    parser.add_argument("--steady", action="store_true", help="take no compile times, and so compile side by side")
     parser.add_argument("--profile", action="store_true", help="count the GPU's launches and time each kernel")
     parser.add_argument("--verbose", action="store_true", help="show the workers' own output")
     given = parser.parse_args()
@@ -49,6 +51,7 @@ def _parse() -> tuple[list[str], Settings, Path | None, Path | None]:
     models = workloads.models_on(given.device)
     groups = {"kernels": workloads.KERNELS, "models": models, "sweep": workloads.SWEEP, "generate": workloads.GENERATE}
     groups["all"] = list(itertools.chain(*groups.values()))
+    groups["training"] = workloads.training_on(given.device)
     names = list(dict.fromkeys(name for word in given.names for name in groups.get(word, [word])))
     any_model = rf"({'|'.join(workloads.MODEL_BASES)})_b[1-9]\d*(_train|_decode)?"
     for name in names:
@@ -65,7 +68,7 @@ def _parse() -> tuple[list[str], Settings, Path | None, Path | None]:
         rounds=given.rounds or (18 if cuda else 42),
         compiles=given.compiles,
         timeout=given.timeout or (150 if cuda else 900),
-        times_compiles=not given.against,
+        times_compiles=not (given.against or given.steady),
         profile=given.profile and cuda,
         verbose=given.verbose,
         cut_off=given.cut_off,
@@ -138,6 +141,7 @@ def main() -> int:
         ("Warm first call", tables.warm_start),
         ("generate from cold", tables.generation),
         ("Time per call", tables.speed),
+        ("Training", training.details),
         ("Targets", lambda rows: tables.markdown(targets.measured(settings.device, rows))),
     ]:
         if text := table(rows):

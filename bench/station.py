@@ -13,6 +13,7 @@ import workloads
 from generation import Generation
 from probes import Call, Figures
 from torch.utils._pytree import tree_leaves
+from training import Stepper
 
 _ROUND_SECONDS = {"cpu": 0.02, "cuda": 0.03}
 _LEAST_CALLS = {"cpu": 1, "cuda": 4}  # on a GPU, enough for the host to run ahead as it does in a real loop
@@ -52,10 +53,12 @@ class Station:
             gc.collect()
             if self._device == "cuda":
                 torch.cuda.empty_cache()
-            torch.set_grad_enabled(name.endswith("_train"))
+            torch.set_grad_enabled(workloads.trains(name))
             self._work = workloads.build(name, self._device)
             self._want = [output.detach() for output in tree_leaves(self._bind("eager")())]
             self._name = name
+            if self._device == "cuda" and workloads.trains(name):
+                torch.cuda.empty_cache()  # several workers must fit
         return {}
 
     def fill_caches(self, name: str, backend: str) -> Figures:
@@ -91,6 +94,9 @@ class Station:
             _require_vector_code()
         error = self._check(result, backend)
         del result
+        if self._work and workloads.trains(name) and backend != "aot_eager":
+            call = Stepper(vars(self._work[0])["model"], call, backend)
+            call()
         for _ in range(4 if self._device == "cuda" else 1):
             error = max(error, self._check(call(), backend))
         self._calls[backend] = call
@@ -121,6 +127,10 @@ class Station:
 
     def memory(self, _name: str, backend: str) -> Figures:
         return probes.peak_memory(self._calls[backend], self._device)
+
+    def time_update(self, _name: str, backend: str) -> Figures:
+        stepper = self._calls[backend]
+        return stepper.time_update(self._device) if isinstance(stepper, Stepper) else {}
 
     def start_profiler(self, _name: str, _backend: str) -> Figures:
         """Pays for the profiler's slow start, which many workers can do at once."""

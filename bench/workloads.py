@@ -120,6 +120,7 @@ def _model(name: str, device: str, dtype: torch.dtype) -> Work:
             with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
                 return model(x, labels=labels).loss
 
+        vars(loss)["model"] = model  # for its optimizer
         return loss, (x, labels)
     model.to(device, dtype).eval()
     if use == ["decode"]:
@@ -154,12 +155,20 @@ def models_on(device: str) -> list[str]:
     return models(1) + (DECODE + models(16) if device == "cuda" else [])
 
 
+def training_on(device: str) -> list[str]:
+    return [f"{name}_train" for name in (models(1) + models(16) if device == "cuda" else ["gpt2_b1"])]
+
+
+def trains(name: str) -> bool:
+    return name.endswith("_train")
+
+
 def is_model(name: str) -> bool:
     return name not in KERNELS + GENERATE and not name.startswith("sweep_")
 
 
 def draws_random_numbers(name: str) -> bool:
-    return name in ("dropout_add", "many_rand") or name.endswith("_train")
+    return name in ("dropout_add", "many_rand") or trains(name)
 
 
 def dtype_on(device: str) -> torch.dtype:

@@ -8,6 +8,8 @@
 #include "codegen/headers.h"
 #include "codegen/user_launch.h"
 #include "passes/retarget.h"
+#include "schedule/collectives.h"
+#include "schedule/column_sums.h"
 #include "schedule/combos.h"
 #include "schedule/data_bound.h"
 #include "schedule/elide_copies.h"
@@ -18,6 +20,7 @@
 #include "schedule/split_reductions.h"
 #include "schedule/stages.h"
 #include "schedule/triton_schedule.h"
+#include "support/interrupt.h"
 #include "support/log.h"
 #include "toolchain/build.h"
 
@@ -37,6 +40,7 @@ class PassLog {
     if (logging(LogLevel::Source)) {
       if (std::string text = to_string(ir); text != shown_) log(LogLevel::Source, shown_ = std::move(text));
     }
+    stop_if_interrupted();
     start_ = Clock::now();
   }
 
@@ -94,10 +98,15 @@ Program make_kernels(const AtenGraph& aten, const Facts& facts, const CompileOpt
   // Before fusion, which would bury the copies in larger kernels.
   elide_copies(program);
   passes.done("elide copies", program);
+  const bool has_column_sums = aten.is_backward && !options.triton && set_column_sums_apart(program, options.target);
   // Before fusion too: only a kernel with a single reduction can be split.
   split_reductions(program, options.triton ? without_clusters(options.target) : options.target);
   passes.done("split reductions", program);
   fuse(program);
+  if (has_column_sums) {
+    fold_column_sums(program, options.target);
+    fuse(program);
+  }
   return program;
 }
 
@@ -111,6 +120,8 @@ Compiled run_passes(const AtenGraph& aten, const Facts& facts, const CompileOpti
                              : hopper_rules(program, known, options.target, options.templates, options.timed_products));
   compiled.data_bound_nodes = data_bound_nodes(program);
   passes.done("fuse", program);
+  overlap_collectives(program);
+  accept_donations(program, aten.donated_inputs);
   form_combos(program, aten.is_backward);
   passes.done("form combos", program);
   const std::vector<MemorySteps> memory = plan_memory(program);

@@ -36,6 +36,9 @@ struct KernelReport {
   std::vector<int> nodes;  // the ATen nodes that this launch computes
   std::string schedule;
   std::vector<std::string> refusals;  // why it was not fused with a kernel whose result it reads
+  double bytes = 0;                   // the fewest that it must read and write, by the hints
+  double multiplies = 0;              // of a template, on the tensor cores
+  bool is_users = false;
 };
 
 struct LibraryCallReport {

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from flyback import _torch
@@ -36,8 +37,9 @@ def backend_around(compiler: _torch.Compiler, for_gpu: bool = False) -> _torch.C
     def flyback(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         guard_attention_sizes(gm, for_gpu)
         lift_row_masks(gm)
+        trains = torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in example_inputs)
         with upsampling_kept_whole(), traced_types_repaired(), draws_in_eager_order(), unused_draws_kept() as partition:
-            table = decompositions(for_gpu) | stride_repairs()
+            table = decompositions(for_gpu, trains) | stride_repairs()
             return _torch.through_aot_autograd(gm, example_inputs, compiler, table, partition)
 
     return flyback

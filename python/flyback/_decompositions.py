@@ -11,6 +11,8 @@ import torch
 
 from flyback import _torch
 
+_MANY_CLASSES = 1024
+
 # Ops whose decompositions in PyTorch keep eager's values, strides and errors.
 _LONG_TAIL = (
     "_chunk_cat.default",
@@ -31,10 +33,22 @@ _LONG_TAIL = (
 
 
 @functools.cache
-def decompositions(for_gpu: bool = False) -> dict[Any, Any]:
+def decompositions(for_gpu: bool = False, for_training: bool = False) -> dict[Any, Any]:
     """With `for_gpu`, tensors on the CPU stand for a GPU's."""
     table = _torch.get_decompositions([operator.attrgetter(name)(torch.ops.aten) for name in _LONG_TAIL])
+    table |= {_torch.log_softmax: _log_softmax_in_parts} if for_training else {}
     return table if for_gpu else table | {torch.ops.aten.native_dropout.default: _dropout_on_cpu}
+
+
+def _log_softmax_in_parts(x: torch.Tensor, dim: int, half_to_float: bool) -> Any:
+    """So that a loss can keep the logits and two numbers for each row, and need never write the whole result."""
+    classes = _torch.as_traced(x.size(dim)) if x.dim() > 0 else 1
+    if classes is None or classes < _MANY_CLASSES or not _torch.is_known_contiguous(x):
+        return NotImplemented
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    shifted = wide - wide.amax(dim, keepdim=True)
+    result = shifted - shifted.exp().sum(dim, keepdim=True).log()
+    return result if half_to_float else result.to(x.dtype)
 
 
 def _dropout_on_cpu(x: torch.Tensor, p: float, train: bool | None) -> Any:

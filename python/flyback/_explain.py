@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
@@ -16,7 +17,7 @@ from flyback._saving.text import comment, origin
 if TYPE_CHECKING:
     from torch.fx import GraphModule
 
-    from flyback._importer import Call
+    from flyback._importer import Call, Imported
 
 
 def explain(
@@ -30,7 +31,7 @@ def explain(
     """Compile ``fn(*args, **kwargs)`` afresh and report its kernels, library calls, fallbacks and replays.
 
     This runs `fn` once, side effects included, and covers every graph of that run. Functions that are already compiled
-    keep their code.
+    keep their code. A backward graph that did not run is in the report's `backward`.
 
     `target` is a GPU such as "sm_90", or one of "cpu", "cpu-portable", "cpu-avx2" and "cpu-avx512". A GPU target needs
     no GPU: tensors on the CPU are taken to be on it, its kernels are built, and PyTorch does the running, which
@@ -51,8 +52,26 @@ def explain(
     parsed = dataclasses.replace(parse_options(options), explains=True)
     graphs: list[tuple[_core.CompiledGraph, list[Call]]] = []
 
+    unrun: list[Imported] = []
+
     def compile_and_record(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         imported = import_graph(gm, example_inputs)
+        if not gm.graph.output_node().meta.get(_torch.IS_BACKWARD):
+            return build(gm, imported)
+        unrun.append(imported)
+
+        @functools.cache
+        def built() -> Callable[..., Any]:
+            unrun[:] = [other for other in unrun if other is not imported]
+            return build(gm, imported)
+
+        def backward(inputs: list[Any]) -> Any:
+            return built()(inputs) if isinstance(built(), _core.CompiledGraph) else built()(*inputs)
+
+        _torch.mark_boxed(backward)
+        return backward
+
+    def build(gm: GraphModule, imported: Imported) -> Callable[..., Any]:
         if imported.cuda_device < 0 and not str(target).startswith("sm_"):
             _refuse_user_kernels(gm)
         compiled = compile_imported(imported, parsed, target)
@@ -62,7 +81,7 @@ def explain(
         return gm.forward if imported.cuda_device >= 0 else without_launches(gm)
 
     function = _with_own_code(_torch.original_callable(fn))
-    with traceable_without_gpu([str(target)]):
+    with traceable_without_gpu([str(target)]), _torch.backward_compiled_at_once():
         _torch.run_with_private_compile(
             _with_own_code(lambda: function(*args, **kwargs)),
             backend_around(compile_and_record, str(target).startswith("sm_")),
@@ -71,7 +90,17 @@ def explain(
     report = Report()
     for compiled, calls in graphs:
         record(report, compiled, calls)
+
+    # A graph can be compiled once only, and its fallbacks are for the report to show, not to refuse.
+    allowing = dataclasses.replace(parsed, fallback="allow")
+    for imported in reversed(unrun):
+        once = functools.cache(functools.partial(compile_imported, imported, allowing, target))
+        report._unrun.append(functools.partial(_record_later, once, imported.calls))
     return report
+
+
+def _record_later(compile_graph: Callable[[], _core.CompiledGraph], calls: list[Call], report: Report) -> None:
+    record(report, compile_graph(), calls)
 
 
 def _refuse_user_kernels(gm: GraphModule) -> None:
@@ -108,7 +137,8 @@ def record(report: Report, compiled: _core.CompiledGraph, calls: list[Call]) -> 
 def _kernels(compiled: _core.CompiledGraph, calls: list[Call]) -> Iterator[Kernel]:
     codes = compiled.kernels()
     launches = zip(compiled.launches(), samples_of(compiled.plan()), strict=True)
-    for (kernel, nodes, schedule, refusals), sample in launches:
+    times = functools.cache(compiled.launch_times)
+    for number, ((kernel, nodes, schedule, refusals, moved, multiplies), sample) in enumerate(launches):
         name, source, binary = codes[kernel]
         own_calls = [calls[node] for node in nodes if node >= 0]
         ops = [call.op for call in own_calls]
@@ -116,4 +146,7 @@ def _kernels(compiled: _core.CompiledGraph, calls: list[Call]) -> Iterator[Kerne
         if sample is not None and sample.triton is not None:
             source = comment("#", origin(ops, locations)) + source
         language: Language = "Triton" if sample is None or sample.triton else "CUDA" if sample.is_on_gpu else "C++"
-        yield Kernel(name, source, binary, ops, schedule, refusals, language, locations, sample)
+        time = functools.partial(lambda k: times()[k], number)
+        yield Kernel(
+            name, source, binary, ops, schedule, refusals, language, locations, sample, int(moved), multiplies, time
+        )

@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 from flyback import _torch
 from flyback._core import AtenGraph, Expr, InputError, Slot, ValueRef
 from flyback._flex_attention import drop_empty_block_masks, functions_of
+from flyback._partition import DONATED
 from flyback._schemas import DTYPES, schema_of
 from flyback._sizes import Sizes, UnknownSizeError
 from flyback._user_kernels.launch import Launch
@@ -108,6 +109,9 @@ class Importer:
         )
         for ref in refs:
             self._graph.add_input(ref)
+        for position, node in enumerate(nodes):
+            if node.meta.get(DONATED):
+                self._graph.donate(position)
         self._imported.update(zip(nodes, arguments, strict=True))
 
     def _add_attribute(self, node: Node) -> None:

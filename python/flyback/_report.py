@@ -1,9 +1,11 @@
 """What explain returns."""
 
+import functools
 import os
 import re
 import textwrap
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -27,6 +29,9 @@ class Kernel:
     language: Language
     locations: list[str]  # the lines of the traced program that its ops came from
     _sample: Sample | None = field(repr=False, compare=False)  # None for a user's kernel
+    bytes_moved: int = field(default=0, compare=False)  # the fewest that it must read and write, at the traced sizes
+    _multiplies: float = field(default=0, repr=False, compare=False)
+    _time: Callable[[], float | None] = field(default=lambda: None, repr=False, compare=False)  # measures it
 
     @property
     def _identity(self) -> tuple[str, bytes]:
@@ -65,6 +70,23 @@ class Report:
     library_calls: list[LibraryCall] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
     replays: list[Replay] = field(default_factory=list)
+    # Each compiles a backward graph that did not run, and adds it to the report that it is given.
+    _unrun: list[Callable[["Report"], None]] = field(default_factory=list, repr=False, compare=False)
+
+    @functools.cached_property
+    def backward(self) -> "Report | None":
+        """What the gradients would compile to, unless none is needed or the function itself took them."""
+        report = Report()
+        for add in self._unrun:
+            add(report)
+        return report if self._unrun else None
+
+    def save_html(self, path: str | os.PathLike[str]) -> Path:
+        """Time each kernel, and write this report and its `backward` as one page that needs no other file."""
+        from flyback._page import page_of  # It brings in torch.
+
+        Path(path).write_text(page_of(self), encoding="utf-8", errors="backslashreplace")
+        return Path(path)
 
     def save(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Write each distinct generated kernel as a file that runs and times itself on samples, and return the paths.
@@ -96,6 +118,8 @@ class Report:
         if self.replays:
             lines.append("CUDA graph replay:")
             lines += [f"  graph {replay.graph}: {replay.description}" for replay in self.replays]
+        if self.backward:
+            lines += ["Backward:", textwrap.indent(str(self.backward), "  ")]
         return "\n".join(lines)
 
 

@@ -21,6 +21,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis as RestartWithConstantFloats
 from torch._dynamo.symbolic_convert import InstructionTranslator, TensorifyState
+from torch._functorch import partitioners
 from torch._functorch._aot_autograd import graph_compile
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
 from torch._functorch._aot_autograd.functional_utils import from_fun
@@ -63,10 +64,14 @@ __all__ = [
 
 Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 
+to_copy = torch.ops.aten._to_copy.default
+log_softmax = torch.ops.aten._log_softmax.default
+
 # The ops that FX keeps when nothing uses their results.
 kept_when_unused: set[Any] = _side_effectful_functions
 # A key of the output node's metadata: see AtenGraph::views_of_inputs.
 VIEWS_OF_INPUTS = "flyback_views_of_inputs"
+IS_BACKWARD = "flyback_is_backward"  # likewise
 # A key of the metadata of a node that calls a Triton kernel: see eager_storages.
 _EAGER_STORAGES = "flyback_eager_storages"
 
@@ -89,6 +94,10 @@ def through_aot_autograd(
         aten.graph.output_node().meta[VIEWS_OF_INPUTS] = _views_of_inputs(aten)
         return compiler(aten, inputs)
 
+    def compile_backward(aten: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        aten.graph.output_node().meta[IS_BACKWARD] = True
+        return compiler(aten, inputs)
+
     def compile_for_inference(aten: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         compiled = compile_forward(aten, inputs)
         if isinstance(compiled, CompiledGraph) and _wrappers_would_idle(aten, example_inputs):
@@ -97,14 +106,27 @@ def through_aot_autograd(
 
     trace_and_compile = aot_autograd(
         fw_compiler=compile_forward,
-        bw_compiler=compiler,
+        bw_compiler=compile_backward,
         inference_compiler=compile_for_inference,
         decompositions=decompositions,
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )
-    wrapped = trace_and_compile(gm, example_inputs)
+    # flyback finds out on each call whether a saved tensor may be written over. PyTorch's way forbids retain_graph.
+    with _replaced(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: []):
+        wrapped = trace_and_compile(gm, example_inputs)
     return direct[0].call_unboxed if direct else wrapped
+
+
+@contextlib.contextmanager
+def _replaced(module: Any, name: str, value: Any) -> Iterator[None]:
+    """For use under Dynamo's compile lock."""
+    usual = getattr(module, name)
+    setattr(module, name, value)
+    try:
+        yield
+    finally:
+        setattr(module, name, usual)
 
 
 def _forward_metadata() -> Any:
@@ -151,12 +173,35 @@ def is_backward(node: Node) -> bool:
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 
 
-def min_cut_partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    from torch._functorch.partitioners import min_cut_rematerialization_partition
+def as_backward(beside: Node) -> dict[str, Any]:
+    """The metadata that puts a new node in the pass of `beside`."""
+    return {key: beside.meta[key] for key in ("partitioner_tag", "stack_trace") if key in beside.meta}
 
+
+def partitioner_told(
+    views: Iterable[str], recomputed: Iterable[str], fused: Iterable[str]
+) -> contextlib.AbstractContextManager[None]:
+    """Adds ATen ops to its lists, of which each takes in the one before."""
+    usual = partitioners.get_default_op_list
+
+    def extended() -> Any:
+        lists, ops = usual(), []
+        for names, known in (views, lists.view_ops), (recomputed, lists.recomputable_ops), (fused, lists.fusible_ops):
+            ops += [getattr(torch.ops.aten, name) for name in names]
+            known.update(ops)
+        return lists
+
+    return _replaced(partitioners, "get_default_op_list", extended)
+
+
+def backward_compiled_at_once() -> contextlib.AbstractContextManager[Any]:
+    return cast(Any, torch._functorch.config).patch(force_non_lazy_backward_lowering=True)  # type: ignore[no-any-return]
+
+
+def min_cut_partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
     for node in filter(calls_user_kernel, joint.graph.nodes):
         node.meta[_EAGER_STORAGES] = eager_storages(node)
-    return min_cut_rematerialization_partition(joint, *args, **kwargs)
+    return partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 
 def calls_user_kernel(node: Node) -> bool:
@@ -657,8 +702,6 @@ class Wrapping(NamedTuple):
             "aot_config": config,
         }
         arguments = {name: fresh.get(name, value) for name, value in self.arguments.items()}
-        if self.is_for_autograd:
-            arguments["fw_metadata"].bw_donated_idxs = []  # flyback takes none, and any would forbid retain_graph
         made = getattr(graph_compile, _WRAPPING_STEPS[self.is_for_autograd])(**arguments)
         return cast(Callable[..., Any], made[0] if isinstance(made, tuple) else made)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from flyback import _torch
+from flyback import _partition, _torch
 
 _NAMES = (
     *("rand", "rand_like", "randn", "randn_like", "randint", "randint_like"),
@@ -28,7 +28,7 @@ def unused_draws_kept() -> Iterator[Callable[..., tuple[GraphModule, GraphModule
         # Or it would keep every draw in the backward graph too.
         _torch.kept_when_unused.difference_update(added)
         try:
-            return _partition(joint, inputs, **options)
+            return _with_draws(joint, inputs, **options)
         finally:
             _torch.kept_when_unused.update(added)
 
@@ -39,14 +39,14 @@ def unused_draws_kept() -> Iterator[Callable[..., tuple[GraphModule, GraphModule
         _torch.kept_when_unused.difference_update(added)
 
 
-def _partition(
+def _with_draws(
     joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any
 ) -> tuple[GraphModule, GraphModule]:
     """The forward graph's unused draws pass through the partitioner as outputs."""
     unused = [it for it in joint.graph.nodes if it.target in _DRAWS and not it.users and not _torch.is_backward(it)]
     own = num_fwd_outputs
     _replace_outputs(joint, slice(own, own), unused)
-    forward, backward = _torch.min_cut_partition(joint, inputs, num_fwd_outputs=own + len(unused), **options)
+    forward, backward = _partition.partition(joint, inputs, num_fwd_outputs=own + len(unused), **options)
     _replace_outputs(forward, slice(own, own + len(unused)), [])
     return forward, backward
 

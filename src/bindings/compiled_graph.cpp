@@ -21,7 +21,9 @@
 #include "runtime/cuda/devices.h"
 #include "runtime/replay/stretches.h"
 #include "runtime/timing.h"
+#include "support/interrupt.h"
 #include "triton/user_kernel.h"
+#include "tuning/launch_times.h"
 
 namespace flyback {
 namespace {
@@ -42,12 +44,34 @@ Stopwatch stopwatch_for(int cuda_device) {
           }};
 }
 
+// Python raises KeyboardInterrupt in its main thread alone, which waits while a GPU's backward runs in another. A
+// program with a handler of its own may mean to go on.
+bool ends_at_ctrl_c(bool is_backward) {
+  const nb::module_ signal = nb::module_::import_("signal");
+  const nb::module_ threading = nb::module_::import_("threading");
+  return signal.attr("getsignal")(signal.attr("SIGINT")).is(signal.attr("default_int_handler")) &&
+         (is_backward || threading.attr("get_ident")().equal(threading.attr("main_thread")().attr("ident")));
+}
+
+template <class Work>
+auto interruptibly_without_gil(bool is_backward, const Work& work) {
+  std::optional<InterruptWatch> watch;
+  if (ends_at_ctrl_c(is_backward)) watch.emplace();
+  try {
+    const nb::gil_scoped_release released;
+    return work();
+  } catch (const Interrupted&) {
+    if (PyErr_CheckSignals() == 0) PyErr_SetNone(PyExc_KeyboardInterrupt);
+    throw nb::python_error();
+  }
+}
+
 std::shared_ptr<const Compiled> compile_without_gil(const AtenGraph& graph, const Facts& facts,
                                                     const CompileOptions& options,
                                                     const std::optional<Stopwatch>& stopwatch) {
-  const nb::gil_scoped_release released;
-  auto compiled = std::make_shared<const Compiled>(stopwatch ? compile_tuned(graph, facts, options, *stopwatch)
-                                                             : compile(graph, facts, options));
+  auto compiled = std::make_shared<const Compiled>(interruptibly_without_gil(graph.is_backward, [&] {
+    return stopwatch ? compile_tuned(graph, facts, options, *stopwatch) : compile(graph, facts, options);
+  }));
   kernels_built += compiled->kernels_built;
   cache_hits += compiled->cache_hits;
   return compiled;
@@ -78,7 +102,7 @@ class CompiledGraph {
   CompiledGraph(AtenGraph& source, int cuda_device, const nb::list& constants, nb::object callee_of,
                 const std::optional<std::string>& target, bool refuse_fallbacks, bool autotune, ReplayMode replay,
                 nb::handle triton, Templates templates)
-      : replay_(replay) {
+      : replay_(replay), cuda_device_(cuda_device) {
     CompileOptions options;
     options.refuse_fallbacks = refuse_fallbacks;
     options.templates = templates;
@@ -137,9 +161,15 @@ class CompiledGraph {
   [[nodiscard]] nb::list launches() const {
     nb::list rows;
     for (const KernelReport& launch : first_->launches) {
-      rows.append(nb::make_tuple(launch.kernel, launch.nodes, launch.schedule, launch.refusals));
+      rows.append(nb::make_tuple(launch.kernel, launch.nodes, launch.schedule, launch.refusals, launch.bytes,
+                                 launch.multiplies));
     }
     return rows;
+  }
+
+  [[nodiscard]] std::vector<std::optional<double>> launch_times() const {
+    if (!runner_) return std::vector<std::optional<double>>(first_->launches.size());
+    return interruptibly_without_gil(false, [&] { return time_launches(*first_, stopwatch_for(cuda_device_)); });
   }
 
   [[nodiscard]] nb::list library_calls() const {
@@ -192,6 +222,7 @@ class CompiledGraph {
   }
 
   ReplayMode replay_;
+  int cuda_device_;
   Target target_;
   std::shared_ptr<const Compiled> first_;  // for the inputs that the graph was traced with
   std::unique_ptr<Runner> runner_;
@@ -223,6 +254,7 @@ void bind_compiled_graph(nb::module_& module) {
       .def("plan", &CompiledGraph::plan)
       .def("kernels", &CompiledGraph::kernels)
       .def("launches", &CompiledGraph::launches)
+      .def("launch_times", &CompiledGraph::launch_times)
       .def("library_calls", &CompiledGraph::library_calls)
       .def("replays", &CompiledGraph::replays)
       .def("fallbacks", &CompiledGraph::fallbacks);

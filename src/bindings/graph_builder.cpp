@@ -220,6 +220,7 @@ void bind_graph_builder(nb::module_& module) {
            [](AtenGraph& graph, std::size_t node, const AtenGraph& function) {
              graph.nodes.at(node).functions.push_back(std::make_shared<const AtenGraph>(function));
            })
+      .def("donate", [](AtenGraph& graph, std::size_t input) { graph.donated_inputs.push_back(input); })
       .def("mark_view_of_input",
            [](AtenGraph& graph, std::size_t output, std::size_t input) { graph.views_of_inputs[output] = input; })
       .def(

@@ -51,6 +51,10 @@ void find_functions(const SharedLibrary& library, TorchApi& api) {
   library.require("_ZN2at8autocast20set_autocast_enabledEN3c1010DeviceTypeEb", api.set_autocast_enabled);
   library.find("_ZN2at6native6is_negERKNS_6TensorE", api.is_negated);
   library.find("_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE", api.bump_version);
+  library.find("aoti_record_function_start", api.begin_record);
+  library.find("aoti_record_function_end", api.end_record);
+  if (api.begin_record != nullptr && api.end_record != nullptr)
+    library.find("_ZN5torch8profiler4impl15profilerEnabledEv", api.is_profiling);
   library.find("torch_exception_get_what_without_backtrace", api.last_error);
   library.find("torch_tensor_from_pyobject", api.tensor_from_pyobject);
   library.find("torch_tensor_to_pyobject", api.tensor_to_pyobject);

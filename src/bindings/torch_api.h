@@ -48,6 +48,12 @@ struct TorchApi {
   bool (*is_negated)(Tensor tensor) = nullptr;
   void (*bump_version)(Tensor tensor) = nullptr;  // throws for an inference tensor, outside inference mode
 
+  // The first is null if this PyTorch lacks any.
+  bool (*is_profiling)() = nullptr;
+  Status (*begin_record)(const char* name, void* keywords, const void* inputs, std::uint64_t count,
+                         void** record) = nullptr;
+  Status (*end_record)(void* record) = nullptr;
+
   // These may be null, but there is always one way in each direction between a Python tensor and a handle.
   const char* (*last_error)() = nullptr;
   Status (*tensor_from_pyobject)(void* object, Tensor* result) = nullptr;

@@ -264,6 +264,18 @@ HostValue TorchHost::copy(HostValue tensor, Dims strides) {
   return to_host_value(source.attr("new_empty_strided")(source.attr("shape"), to_list(strides)).attr("copy_")(source));
 }
 
+// A storage that cannot be resized has borrowed its memory, from NumPy or a file.
+bool TorchHost::is_sole_owner(HostValue tensor) {
+  lock();
+  const nb::handle object = untag<PyObject*>(tensor);
+  if (kind_of(tensor) != ValueKind::Object || Py_REFCNT(object.ptr()) != 1) return false;
+  if (nb::cast<int>(object.attr("_use_count")()) != 1 || nb::cast<bool>(object.attr("_is_view")())) return false;
+  const nb::object storage = object.attr("untyped_storage")();
+  const nb::object count = nb::module_::import_("torch").attr("_C").attr("_storage_Use_Count")(storage.attr("_cdata"));
+  constexpr int kTensorAndObject = 2;
+  return nb::cast<int>(count) == kTensorAndObject && nb::cast<bool>(storage.attr("resizable")());
+}
+
 HostValue TorchHost::make_integer(std::int64_t value) {
   lock();
   return to_host_value(nb::int_(value));
@@ -333,6 +345,14 @@ void TorchHost::cpu_matmul(HostValue out, HostValue a, HostValue b, HostValue bi
 void TorchHost::parallel_for(std::int64_t count, std::int64_t grain, RangeFunction* body, void* context) {
   api_.check(api_.parallel_for(0, count, grain, body, context), "run a kernel on its threads");
 }
+
+void* TorchHost::begin_span(const char* name) {
+  void* record = nullptr;
+  if (api_.is_profiling != nullptr && api_.is_profiling()) api_.begin_record(name, nullptr, nullptr, 0, &record);
+  return record;
+}
+
+void TorchHost::end_span(void* span) noexcept { api_.end_record(span); }
 
 void* TorchHost::stream() {
   void* stream = nullptr;

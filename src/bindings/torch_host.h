@@ -55,6 +55,7 @@ class TorchHost final : public Host {
   HostValue view(HostValue base, Dims sizes, Dims strides, std::int64_t offset) override;
   HostValue tracked_view(HostValue base, Dims sizes, Dims strides, std::int64_t offset) override;
   HostValue copy(HostValue tensor, Dims strides) override;
+  bool is_sole_owner(HostValue tensor) override;
   HostValue make_integer(std::int64_t value) override;
   HostValue share(HostValue value) override;
   void release(HostValue value) noexcept override;
@@ -62,6 +63,8 @@ class TorchHost final : public Host {
   void cpu_matmul(HostValue out, HostValue a, HostValue b, HostValue bias) override;
   void parallel_for(std::int64_t count, std::int64_t grain, RangeFunction* body, void* context) override;
   void* stream() override;
+  void* begin_span(const char* name) override;
+  void end_span(void* span) noexcept override;
   void expect_long_work() override;
   bool pause_other_threads() override;
 

@@ -16,6 +16,7 @@
 #include "codegen/triton/emit.h"
 #include "codegen/user_launch.h"
 #include "schedule/specialise.h"
+#include "schedule/traffic.h"
 #include "schedule/triton_schedule.h"
 #include "support/log.h"
 
@@ -61,6 +62,8 @@ std::size_t tasks_in_launch(const Program& program, std::size_t first) {
 KernelReport report_on(std::span<const Task> tasks, const std::vector<int>& some) {
   KernelReport report;
   for (const int part : some) {
+    report.bytes += tasks[part].traffic.bytes;
+    report.multiplies += tasks[part].traffic.multiplies;
     report.nodes.insert(report.nodes.end(), tasks[part].origins.begin(), tasks[part].origins.end());
     for (const std::string& refusal : tasks[part].refusals) {
       if (std::ranges::count(report.refusals, refusal) == 0) report.refusals.push_back(refusal);
@@ -100,8 +103,9 @@ class Assembler {
     launch.arguments = specialised.arguments;
     for (const Expr& size : emitted.derived_sizes) launch.arguments.push_back({-1, specialised.in_plan(size)});
     compiled_.plan.steps.emplace_back(std::move(launch));
-    compiled_.launches.push_back({number, std::move(task.origins),
-                                  emitted.schedule + why_not_triton(specialised.kernel), std::move(task.refusals)});
+    KernelReport& report = compiled_.launches.emplace_back(report_on({&task, 1}, {0}));
+    report.kernel = number;
+    report.schedule = emitted.schedule + why_not_triton(specialised.kernel);
   }
 
   void add_combo(std::span<Task> tasks) {
@@ -152,7 +156,7 @@ class Assembler {
     for (const Binding& result : call.results) {
       if (result.buffer >= 0) compiled_.plan.steps.emplace_back(Allocate{result.buffer});
     }
-    add_template([&](int) { return emitted; }, {-1, std::move(task.origins), {}, {}});
+    add_template([&](int) { return emitted; }, report_on({&task, 1}, {0}));
     return true;
   }
 
@@ -174,6 +178,7 @@ class Assembler {
 
   void add_host_call(HostCall call, const Task& task) {
     const bool is_cudnn = std::holds_alternative<Convolution>(call.routine) && !aten_.standalone;
+    if (is_collective(call.op)) compiled_.library_calls.push_back({task.origins[0], "torch.distributed"});
     if (call.is_library) compiled_.library_calls.push_back({task.origins[0], is_cudnn ? "cuDNN" : "PyTorch"});
     compiled_.plan.steps.emplace_back(std::move(call));
   }
@@ -192,7 +197,7 @@ class Assembler {
     for (const int buffer : linked.scratch_buffers) plan.steps.emplace_back(Allocate{buffer});
     plan.steps.emplace_back(std::move(linked.launch));
     for (const int buffer : linked.scratch_buffers) plan.steps.emplace_back(Release{buffer});
-    compiled_.launches.push_back({number, std::move(task.origins), std::move(description), {}});
+    compiled_.launches.push_back({number, task.origins, std::move(description), {}, task.traffic.bytes, 0, true});
   }
 
   std::vector<UnlinkedLaunch> unlinked;
@@ -234,7 +239,9 @@ class Assembler {
     EmittedTriton emitted = !task.products.empty()
                                 ? emit_triton_product(specialised, name, target_, triton_->descriptors, candidate)
                                 : emit_triton(specialised, name, target_, candidate);
-    add_unlinked(std::move(emitted), {known->second, std::move(task.origins), {}, std::move(task.refusals)});
+    KernelReport report = report_on({&task, 1}, {0});
+    report.kernel = known->second;
+    add_unlinked(std::move(emitted), std::move(report));
   }
 
   void add_triton_combo(std::span<Task> tasks) {
@@ -321,6 +328,7 @@ std::string without_name(std::string source, const std::string& name) {
 
 std::vector<UnlinkedLaunch> assemble(Program program, const std::vector<MemorySteps>& memory, const AtenGraph& aten,
                                      const Facts& facts, const CompileOptions& options, Compiled& compiled) {
+  count_traffic(program);
   Assembler assembler(program, aten, facts, options, compiled);
   Plan& plan = compiled.plan;
   plan.buffers.assign(program.buffers.begin(), program.buffers.end());

@@ -23,4 +23,6 @@ Expr Kernel::points(bool reduced) const {
   return count;
 }
 
+bool keeps_partial_sums(const Kernel& kernel) { return std::ranges::any_of(kernel.writes, &Write::pieces); }
+
 }  // namespace flyback

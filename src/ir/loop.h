@@ -68,6 +68,9 @@ struct Write {
   int value = -1;
   bool accumulates = false;
   Reduction reduction = Reduction::Sum;
+  // If set, the index names a point of the one reduced axis, and the values are summed over the other axes into this
+  // many rows of partial sums, which lie end to end. Only a GPU's kernels have such writes; see schedule/column_sums.h.
+  int pieces = 0;
 };
 
 struct Kernel {
@@ -82,6 +85,8 @@ struct Kernel {
   [[nodiscard]] Expr points(bool reduced) const;  // the product of the reduced, or of the other, extents
   [[nodiscard]] std::vector<int> write_numbers() const;
 };
+
+bool keeps_partial_sums(const Kernel& kernel);
 
 std::string to_string(const Kernel& kernel);
 

@@ -57,7 +57,7 @@ std::string to_string(const Kernel& kernel) {
     symbols.add(write.index);
     text += concat("write ", write.storage, " b", write.buffer, '[', write.index, "] ",
                    write.accumulates ? kAccumulations[static_cast<std::size_t>(write.reduction)] : "", "= v",
-                   write.value, '\n');
+                   write.value, write.pieces > 0 ? concat(" summed in ", write.pieces, " pieces\n") : "\n");
   }
   return concat("kernel ", kernel.device, '\n', symbols.text(), text);
 }

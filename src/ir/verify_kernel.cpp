@@ -154,7 +154,7 @@ class KernelVerifier {
     require(!in_pass || !buffers_.at(write.buffer).is_read || dependence.depth(write) == dependence.passes() - 1,
             "a buffer that is read is written before the last pass");
 
-    bool may_repeat = write.accumulates;
+    bool may_repeat = write.accumulates || write.pieces > 0;
     write.index.for_each_atom([&](const Atom& atom) { may_repeat |= atom.kind == AtomKind::Loaded; });
     const auto counts = [&](const Axis& axis) { return in_pass || !axis.reduced; };
     const auto is_empty = [&](const Axis& axis) { return counts(axis) && axis.extent == 0; };

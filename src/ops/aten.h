@@ -74,6 +74,8 @@ struct AtenGraph {
   bool tunes_user_kernels = false;
   // Its inputs are saved activations, whose memory goes back as it finishes with each.
   bool is_backward = false;
+  // By position, the inputs that nothing else is expected to hold, and so may be written over.
+  std::vector<std::size_t> donated_inputs;
 
   // PyTorch's settings when the graph was traced.
   bool allow_tf32 = false;

@@ -1,4 +1,4 @@
-// Forward convolution. Under PyTorch, any form that is declined here goes to the library as it was traced.
+// Convolution and its gradients. Under PyTorch, any form that is declined here goes to the library as it was traced.
 #include <algorithm>
 #include <utility>
 
@@ -12,7 +12,7 @@ constexpr std::int64_t kAlignment = 8;  // half-precision elements in 16 bytes
 
 // On a GPU, float32 keeps eager's layout: in the other, cuDNN may take a less precise TF32 route than it does in eager.
 bool prefers_channels_last(const Site& s) {
-  return s.integer("groups") == 1 && !(s.on_gpu() && s.dtype() == DType::Float32);
+  return s.integer("groups") == 1 && !(s.on_gpu() && s.meta(0).dtype == DType::Float32);
 }
 
 // PyTorch tells the format from the strides, which say nothing when channels, height and width are all 1.
@@ -29,6 +29,20 @@ std::vector<Expr> channels_last(const Shape& sizes) {
 
 TensorRef place_channels_last(const Site& s, Value x) { return s.tensors().place(x.id(), channels_last(x.sizes())); }
 
+// [pixels, channels]
+TensorRef as_pixels(const Site& s, Value image) {
+  TensorRef pixels = place_channels_last(s, image);
+  const Expr count = image.size(0) * count_over(image, dim_range(2, image.rank()));
+  pixels.layout = {{count, image.size(1)}, {image.size(1), 1}, pixels.layout.offset};
+  return pixels;
+}
+
+TensorRef transposed(TensorRef matrix) {
+  std::ranges::reverse(matrix.layout.sizes);
+  std::ranges::reverse(matrix.layout.strides);
+  return matrix;
+}
+
 bool is_matrix_product(const Site& s, Value weight) {
   auto all_are = [&](const char* name, std::int64_t value) {
     return std::ranges::all_of(s.integers(name), [&](std::int64_t item) { return item == value; });
@@ -38,9 +52,7 @@ bool is_matrix_product(const Site& s, Value weight) {
 }
 
 Value as_matrix_product(const Site& s, Value x, Value weight, std::optional<Value> bias) {
-  TensorRef pixels = place_channels_last(s, x);
-  const Expr count = x.size(0) * count_over(x, dim_range(2, x.rank()));
-  pixels.layout = {{count, x.size(1)}, {x.size(1), 1}, pixels.layout.offset};
+  const TensorRef pixels = as_pixels(s, x);
   const TensorRef filters = matrix_in_memory(permute(reshape(weight, {weight.size(0), weight.size(1)}), {1, 0}));
   const Value product = call_matmul(s, pixels, filters, bias);
   return x.with(s.builder().strided(product.id(), {s.shape(), channels_last(s.shape()), 0}));
@@ -201,9 +213,7 @@ Value as_product_of_patches(const Site& s, Value x, Value weight, std::optional<
     matrix.layout = {{rows, product(patch)}, {product(patch), 1}, matrix.layout.offset};
     return matrix;
   };
-  TensorRef columns = as_rows(filters, out[1]);
-  std::ranges::reverse(columns.layout.sizes);
-  std::ranges::reverse(columns.layout.strides);
+  const TensorRef columns = transposed(as_rows(filters, out[1]));
   const Value result = call_matmul(s, as_rows(patches, out[0] * out[2] * out[3]), columns, bias);
   return x.with(s.builder().strided(result.id(), {out, channels_last(out), 0}));
 }
@@ -224,8 +234,61 @@ Value convolution(const Site& s) {
   return (suits_routine(s, x, weight) ? by_routine : through_pytorch)(s, x, weight, bias);
 }
 
+bool is_wanted(const Site& s, std::size_t result) { return s.result(result).kind == AtenValue::Kind::Tensor; }
+
+Values gradients_as_products(const Site& s, Value gradient, Value x, Value weight) {
+  const TensorRef rows = as_pixels(s, gradient);
+  const TensorRef filters = matrix_in_memory(reshape(weight, {weight.size(0), weight.size(1)}));
+  const Value by_pixel = call_matmul(s, rows, filters, std::nullopt);
+  Values results{x.with(s.builder().strided(by_pixel.id(), {x.sizes(), channels_last(x.sizes()), 0})), {}, {}};
+  if (is_wanted(s, 1))
+    results[1] = reshape(call_matmul(s, transposed(rows), as_pixels(s, x), std::nullopt), s.shape(1));
+  if (is_wanted(s, 2)) results[2] = reshape(sum(widen(gradient), {0, 2, 3}), s.shape(2));
+  return results;
+}
+
+// Channels-last, as the forward pass left its tensors.
+Values convolution_backward(const Site& s) {
+  const Value gradient = s.tensor(0);
+  const Value x = s.tensor(1);
+  const Value weight = s.tensor(2);
+  require(!s.tensors().aten().standalone && x.rank() == 4 && weight.rank() == 4 && !s.flag("transposed"),
+          "it is not a plain 2-d convolution");
+  require(is_float(x.dtype()) && gradient.dtype() == x.dtype() && weight.dtype() == x.dtype(),
+          "it is not of one float dtype");
+  require(keeps_channels_last(x) && prefers_channels_last(s), "it keeps its layout");
+  require(proves_le(1, product(x.sizes())) && proves_le(1, product(gradient.sizes())), "it may be empty");
+  require_static_options(s);
+  if (is_matrix_product(s, weight) && is_wanted(s, 0)) return gradients_as_products(s, gradient, x, weight);
+
+  GraphBuilder& builder = s.builder();
+  HostCall call{builder.origin(), s.node().op, true, {}, {}};
+  std::vector<NodeId> reads;
+  for (const Value operand : {gradient, x, weight}) {
+    const TensorRef tensor = place_channels_last(s, operand);
+    reads.push_back(tensor.buffer);
+    call.operands.emplace_back(tensor);
+  }
+  const std::vector<int>& results = s.node().results;
+  NodeId next = builder.next_id();
+  for (std::size_t k = 0; k < results.size(); ++k)
+    call.results.push_back(is_wanted(s, k) ? Binding{Binding::Kind::Tensor, ++next, {}} : Binding{});
+  const NodeId id = builder.call(std::move(call), s.device(), std::move(reads));
+  Values values(results.size());
+  for (std::size_t k = 0; k < results.size(); ++k) {
+    if (!is_wanted(s, k)) continue;
+    Buffer out = s.tensors().buffer_for(results[k]);
+    if (out.layout.sizes.size() == 4) out.layout.strides = channels_last(out.layout.sizes);
+    values[k] = {builder, builder.result(id, out)};
+  }
+  return values;
+}
+
 }  // namespace
 
-void add_convolution(Table& table) { table.add("convolution", convolution); }
+void add_convolution(Table& table) {
+  table.add("convolution", convolution);
+  table.add("convolution_backward", convolution_backward);
+}
 
 }  // namespace flyback

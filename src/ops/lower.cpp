@@ -130,6 +130,7 @@ class Driver {
 
   void fall_back(int position, std::string reason) {
     add_host_call(tensors_, position, false);
+    if (is_collective(aten_.nodes[position].op) && !aten_.standalone) return;
     lowered_.fallbacks.push_back({position, std::move(reason)});
   }
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <variant>
 #include <vector>
 
@@ -130,11 +131,18 @@ struct HostCall {
   Routine routine = {};
 };
 
+// torch.distributed's calls, its waits among them. They are not is_library, since they hold on to their operands.
+inline bool is_collective(std::string_view op) {
+  return op.starts_with("_c10d_functional.") || op.starts_with("_dtensor.shard_dim_alltoall.");
+}
+inline bool is_wait(std::string_view op) { return op.starts_with("_c10d_functional.wait_tensor"); }
+
 struct Allocate {
   int buffer = -1;
 };
 
-// `buffer` takes over the memory of `from`, which has its dtype, device and span, and is not used again.
+// `buffer` takes over the memory of `from`, which has its dtype, device and span, and is not used again. If that is an
+// input which the caller still holds, the plan works on a copy.
 struct Reuse {
   int buffer = -1;
   int from = -1;

@@ -22,6 +22,20 @@ namespace {
 
 bool is_empty(Dims sizes) { return std::ranges::find(sizes, 0) != sizes.end(); }
 
+class ProfiledSpan {
+ public:
+  ProfiledSpan(Host& host, const char* name) : host_(host), span_(host.begin_span(name)) {}
+  ProfiledSpan(const ProfiledSpan&) = delete;
+  ProfiledSpan& operator=(const ProfiledSpan&) = delete;
+  ~ProfiledSpan() {
+    if (span_ != nullptr) host_.end_span(span_);
+  }
+
+ private:
+  Host& host_;
+  void* span_;
+};
+
 }  // namespace
 
 // All the memory that one run needs. It is kept for the next, so a steady loop allocates none.
@@ -74,6 +88,10 @@ class Executor::Run {
     if (!guards_hold()) {
       if (observed != nullptr) *observed = observe();
       return false;
+    }
+    for (const std::size_t input : program_.reused_inputs) {
+      Reading& reading = frame_->readings[input];
+      reading.needs_copy |= !is_aligned(reading.tensor.data) || !host_.is_sole_owner(inputs[input]);
     }
     admit(*program_.inputs, inputs);
     perform_steps(outputs);
@@ -255,6 +273,7 @@ class Executor::Run {
     if (work.items <= 0) return;
     if (step.is_long || work.is_parallel()) host_.expect_long_work();
     ++counts_.kernel_launches;
+    const ProfiledSpan span(host_, step.name);
     launch_on_cpu(host_, step.entry, frame_->pack(step.arguments, host_), work);
   }
 
@@ -291,6 +310,7 @@ class Executor::Run {
     const auto& [out, a, b, bias] = step.tensors;
     if (is_empty(sizes(out.layout))) return;
     if (step.is_long) host_.expect_long_work();
+    const ProfiledSpan span(host_, "flyback_matmul");
     host_.cpu_matmul(borrow(out), borrow(a), borrow(b), bias ? borrow(*bias) : nullptr);
     ++counts_.library_calls;
     release_temporaries();
@@ -318,7 +338,7 @@ class Executor::Run {
     const std::span results(frame_->results.data(), step.results.entries().size());
     for (std::size_t index = 0; index < operands.size(); ++index) operands[index] = borrow(step.operands[index]);
     if (!std::holds_alternative<ReserveRandom>(step.call->routine)) {
-      ++(step.call->is_library ? counts_.library_calls : counts_.fallback_calls);
+      ++(step.is_fallback ? counts_.fallback_calls : counts_.library_calls);
     }
     host_.call(*step.call, operands, results);
     stream_.reset();  // the call may have changed the stream or the device

@@ -56,6 +56,8 @@ class Host {
   }
   // A new tensor with the same elements at `strides`.
   virtual HostValue copy(HostValue tensor, Dims strides) = 0;
+  // Whether nothing but this reference can reach the tensor's memory.
+  virtual bool is_sole_owner(HostValue /*tensor*/) { return false; }
   virtual HostValue make_integer(std::int64_t value) = 0;
   virtual HostValue share(HostValue value) = 0;
   virtual void release(HostValue value) noexcept = 0;
@@ -72,6 +74,10 @@ class Host {
 
   // For Parameter::Kind::Faults: a 32-bit word that the GPU can write to.
   virtual void* fault_word() { return nullptr; }
+
+  // For a profiler that is on, a named span of this thread's time. Null if none is.
+  virtual void* begin_span(const char* /*name*/) { return nullptr; }
+  virtual void end_span(void* /*span*/) noexcept {}
 
   // Says that what comes next may take a while, so a host with a global lock can let go of it.
   virtual void expect_long_work() {}

@@ -141,6 +141,8 @@ class Preparer {
 
   ReadyStep prepare(const Reuse& step) {
     empty(step.from);
+    if (const auto input = std::ranges::find(plan_.inputs, step.from, &Binding::buffer); input != plan_.inputs.end())
+      program_.reused_inputs.push_back(input - plan_.inputs.begin());
     const Buffer& buffer = fill(step.buffer);
     const Layout* tensor = allocated_as_[step.from];
     const bool keeps_tensor = tensor != nullptr && *tensor == buffer.layout;
@@ -176,7 +178,7 @@ class Preparer {
                        {slot(step.work), slot(step.grid_y), slot(step.grid_z)},
                        prepare(step.maps)};
     }
-    return CpuLaunch{load_cpu_kernel(kernel), std::move(arguments),     slot(step.work),
+    return CpuLaunch{load_cpu_kernel(kernel), kernel.name.c_str(),      std::move(arguments),           slot(step.work),
                      slot(step.grain),        slot(step.scratch_bytes), elements >= kLongKernelElements};
   }
 
@@ -223,7 +225,8 @@ class Preparer {
     for (const Operand& operand : step.operands) operands.push_back(ready(operand));
     program_.most_operands = std::max(program_.most_operands, operands.size());
     program_.most_results = std::max(program_.most_results, step.results.size());
-    return std::make_unique<const ReadyCall>(ReadyCall{&step, std::move(operands), intake(&step)});
+    return std::make_unique<const ReadyCall>(
+        ReadyCall{&step, std::move(operands), intake(&step), !step.is_library && !is_collective(step.op)});
   }
 
   void prepare_outputs() {

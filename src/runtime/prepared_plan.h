@@ -54,6 +54,7 @@ struct PassedArgument {
 
 struct CpuLaunch {
   CpuEntry* entry;
+  const char* name;
   std::vector<PassedArgument> arguments;
   SizeSlot work;
   SizeSlot grain;
@@ -107,6 +108,7 @@ struct ReadyCall {
   const HostCall* call;
   std::vector<ReadyOperand> operands;
   Intake results;
+  bool is_fallback;
 };
 
 // The large ones are held by pointer, so that the list of steps stays dense in the cache.
@@ -139,6 +141,7 @@ struct PreparedPlan {
   std::vector<ReadyOutput> outputs;
   std::vector<int> unreleased;  // the buffers that are still held after the last step
 
+  std::vector<std::size_t> reused_inputs;  // by position
   bool writes_inputs = false;
   bool gpu_work_is_long = false;
   std::size_t gpu_matmuls = 0;

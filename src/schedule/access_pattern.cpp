@@ -86,8 +86,13 @@ AccessPattern access_pattern(const Kernel& kernel) {
   if (last_plain < 0) return {last_reduced};
   const std::vector<Access> accesses = accesses_of(kernel);
   if (last_reduced < 0) return {last_plain, find_transposed_axis(kernel, accesses, last_plain)};
-  const bool scans = kernel.has_scan();
-  const bool by_columns = !scans && contiguous_bytes(accesses, last_plain) > contiguous_bytes(accesses, last_reduced);
+  const double across = contiguous_bytes(accesses, last_plain);
+  const double along = contiguous_bytes(accesses, last_reduced);
+  // A long row that is computed from a few values, as a loss's gradient is, should meet the kernels that read rows.
+  constexpr std::int64_t kLongRow = 256;
+  const bool is_computed = along == 0 && kernel.points(true).hint() >= kLongRow &&
+                           across < static_cast<double>((kernel.points(false) * kernel.points(true)).hint()) / 8;
+  const bool by_columns = !kernel.has_scan() && across > along && !is_computed;
   return {by_columns ? last_plain : last_reduced};
 }
 

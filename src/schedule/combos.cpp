@@ -54,7 +54,7 @@ Part as_part(Kernel kernel) {
                   kernel.body.size() > kMostLightInstructions || accesses.size() > kMostLightAccesses;
   part.is_too_large = part.bytes > (reduces ? kSmallBytes : kLargestPointwiseBytes) ||
                       kernel.points(true).hint() > kLongestReduction || kernel.body.size() > kMostInstructions ||
-                      accesses.size() > kMostAccesses;
+                      accesses.size() > kMostAccesses || keeps_partial_sums(kernel);
   const auto mix = [&](auto... values) { ((part.kind = part.kind * 8191 + static_cast<std::size_t>(values)), ...); };
   for (const Instr& instr : kernel.body) mix(instr.kind, instr.op, instr.type, instr.storage, instr.reduction);
   for (const Write& write : kernel.writes) mix(write.storage, write.value);

@@ -59,7 +59,9 @@ class Scheduler {
     const AccessPattern pattern = access_pattern(kernel);
     s_.kernel = kernel;
     s_.vector_axis = pattern.vector_axis;
-    if (kernel.has_reduced_axes()) {
+    if (keeps_partial_sums(kernel)) {
+      schedule_sweep();
+    } else if (kernel.has_reduced_axes()) {
       s_.form = kernel.axes[s_.vector_axis].reduced ? Form::Rows : Form::Columns;
       const LaneChoice choice = choose_lanes(kernel, parameters_, s_.vector_axis);
       s_.lanes = choice.lanes;
@@ -249,6 +251,17 @@ class Scheduler {
     s_.plain_threads = s_.sharers() > kWarp ? 1 : block_of(128) / s_.reduced_threads;
   }
 
+  void schedule_sweep() {
+    const RowSweep sweep = row_sweep_for(s_.kernel.points(true).constant());
+    s_.form = Form::Rows;
+    s_.vector_axis = static_cast<int>(s_.kernel.axes.size()) - 1;
+    s_.lanes = kMostLanes;
+    s_.unroll = sweep.unroll;
+    s_.reduced_threads = sweep.threads;
+    s_.resident = true;
+    s_.pieces = std::ranges::max(s_.kernel.writes, {}, &Write::pieces).pieces;
+  }
+
   void schedule_columns() {
     const std::int64_t columns = std::max<std::int64_t>(s_.steps(false).hint(), 1);
     const Expr length = s_.steps(true);
@@ -296,8 +309,17 @@ Expr CudaSchedule::steps(bool reduced) const {
 }
 
 Expr CudaSchedule::blocks() const {
+  if (pieces > 0) return pieces;
   if (form == Form::Tiles) return steps(false);
   return ceil_div(steps(false), plain_threads * (form == Form::Pointwise ? unroll : 1)) * cluster;
+}
+
+RowSweep row_sweep_for(std::int64_t columns) {
+  constexpr int kResidentThreads = 576;  // which leaves each over a hundred registers
+  constexpr int kMostBlocks = 16;
+  const auto unroll = static_cast<int>(divide_up(columns, kResidentThreads * kMostLanes));
+  const auto threads = static_cast<int>(divide_up(columns, std::int64_t{unroll} * kMostLanes * kWarp) * kWarp);
+  return {unroll, threads, std::min(kResidentThreads / threads, kMostBlocks)};
 }
 
 std::map<int, int> exp_sums_of(const Kernel& kernel) {
@@ -339,6 +361,7 @@ std::string to_string(const CudaSchedule& s) {
   if (s.kernel.has_reduced_axes())
     text += concat(", ", s.sharers(), " threads a result, ", s.resident ? "resident" : "looped");
   if (s.cluster > 1) text += concat(", clusters of ", s.cluster);
+  if (s.pieces > 0) text += ", with column sums";
   if (s.shift != 0) text += ", shifted";
   if (!s.staged.empty()) text += ", staged";
   return text;

@@ -32,6 +32,7 @@ struct CudaSchedule {
   bool resident = false;
   bool is_small = false;  // the card is not full, so latency counts for more than registers
   bool starts_early = false;
+  int pieces = 0;           // if set, this many blocks take the rows in turn, and each keeps sums of their columns
   std::vector<int> staged;  // buffers whose rows pass through shared memory; `kernel` indexes the block's own there
 
   [[nodiscard]] int sharers() const { return reduced_threads * cluster; }
@@ -47,6 +48,14 @@ inline constexpr int kMostThreads = 1024;  // of a block
 inline constexpr int kResidentElements = 32;
 // A block of the Tiles form is this many threads on a side.
 inline constexpr int kTileSide = 16;
+
+// The block of a kernel that keeps partial sums. All of them must be resident at once, or the last would trail.
+struct RowSweep {
+  int unroll = 1;
+  int threads = 0;
+  int resident_blocks = 0;  // on a multiprocessor
+};
+RowSweep row_sweep_for(std::int64_t columns);
 
 // Each sum(exp(x - max(x))), by its Max. A looped row gets both in one pass.
 std::map<int, int> exp_sums_of(const Kernel& kernel);

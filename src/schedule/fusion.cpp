@@ -49,7 +49,7 @@ class Fuser {
       if (barrier >= 0) nodes_[t].before.push_back(barrier);
       const auto* call = std::get_if<HostCall>(&program_.tasks[t].work);
       if (call != nullptr && !call->is_library) barrier = t;
-      for (int grown = t; grown >= 0 && program_.tasks[grown].kernel() != nullptr;) grown = join_one(grown);
+      for (int grown = t; grown >= 0 && can_join(grown);) grown = join_one(grown);
     }
     std::vector<Task> kept;
     for (int t = 0; t < std::ssize(nodes_); ++t) {
@@ -71,6 +71,10 @@ class Fuser {
   int place(int task) {
     while (moved_to_[task] != task) task = moved_to_[task] = moved_to_[moved_to_[task]];
     return task;
+  }
+
+  [[nodiscard]] bool can_join(int task) const {
+    return program_.tasks[task].kernel() != nullptr && !program_.tasks[task].stays_apart;
   }
 
   void link(int task) {
@@ -98,7 +102,7 @@ class Fuser {
     std::map<int, Candidate> found;
     const auto add = [&](int original, double bytes, bool is_producer) {
       const int other = original < 0 ? task : place(original);
-      if (other == task || program_.tasks[other].kernel() == nullptr) return;
+      if (other == task || !can_join(other)) return;
       if (!is_producer && std::abs(task - other) > kFurthestSibling) return;
       found[other].bytes += bytes;
       found[other].is_producer |= is_producer;

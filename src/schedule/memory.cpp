@@ -92,8 +92,8 @@ class MemoryPlanner {
 
   [[nodiscard]] bool can_give(int buffer) const {
     const ProgramBuffer& giver = about(buffer);
-    const bool is_ours =
-        giver.source == Source::Allocated || (giver.source == Source::FreshResult && giver.may_alias.empty());
+    const bool is_ours = giver.source == Source::Allocated || giver.is_donated ||
+                         (giver.source == Source::FreshResult && giver.may_alias.empty());
     return is_ours && !giver.escapes && lives_[buffer].heir < 0 && giver.dtype != DType::Other &&
            is_dense(giver.layout);
   }
@@ -125,8 +125,8 @@ class MemoryPlanner {
       for (const Instr& instr : kernel.body) {
         const int source = instr.buffer;
         if (instr.kind != InstrKind::Load || instr.index != write.index || lives_[source].last != step ||
-            lives_[source].last_users > 1 || lives_[source].first == step || !can_give(source) ||
-            multiplies(task, source) || !are_alike(source, write.buffer) ||
+            lives_[source].last_users > 1 || (lives_[source].first == step && !about(source).is_donated) ||
+            !can_give(source) || multiplies(task, source) || !are_alike(source, write.buffer) ||
             std::ranges::count(kernel.writes, source, &Write::buffer) > 0) {
           continue;
         }
@@ -186,6 +186,19 @@ class MemoryPlanner {
 }  // namespace
 
 std::vector<MemorySteps> plan_memory(Program& program) { return MemoryPlanner(program).run(); }
+
+void accept_donations(Program& program, const std::vector<std::size_t>& inputs) {
+  constexpr double kLeastShare = 1.0 / 64;  // of them all
+  constexpr double kFewestBytes = 1 << 20;
+  const auto buffer = [&](std::size_t input) -> ProgramBuffer& {
+    return program.buffers.at(program.inputs.at(input).buffer);
+  };
+  double all = 0;
+  for (const std::size_t input : inputs) all += typical_bytes(buffer(input));
+  for (const std::size_t input : inputs) {
+    buffer(input).is_donated = typical_bytes(buffer(input)) >= std::max(all * kLeastShare, kFewestBytes);
+  }
+}
 
 std::vector<int> owners_of_memory(Program& program) { return MemoryPlanner(program).find_owners(); }
 

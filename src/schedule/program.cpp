@@ -35,6 +35,7 @@ void for_each_buffer(Task& task, const BufferVisitor& visit) {
   } else {
     auto& call = std::get<HostCall>(task.work);
     for (Operand& operand : call.operands) for_each_buffer(operand, visit);
+    for (int& held : task.holds) visit(held, false);
     for (Binding& result : call.results) {
       if (result.buffer >= 0) visit(result.buffer, true);
     }
@@ -56,6 +57,15 @@ BufferUse buffers_used(const Program& program, Task& task) {
   sort_distinct(use.reads);
   sort_distinct(use.writes);
   return use;
+}
+
+bool are_independent(const Program& program, Task& first, Task& second) {
+  const auto meet = [](const std::vector<int>& a, const std::vector<int>& b) {
+    return std::ranges::find_first_of(a, b) != a.end();
+  };
+  const BufferUse a = buffers_used(program, first);
+  const BufferUse b = buffers_used(program, second);
+  return !meet(a.writes, b.reads) && !meet(a.reads, b.writes) && !meet(a.writes, b.writes);
 }
 
 bool is_bare_product(const Task& task) { return task.kernel()->writes.back().buffer == task.products[0].out.buffer; }

@@ -22,6 +22,7 @@ struct ProgramBuffer : Buffer {
   };
   Source source = Source::Allocated;
   bool escapes = false;        // an output or a fallback's operand: others may hold on to it
+  bool is_donated = false;     // an input that a kernel may write over
   std::vector<int> may_alias;  // the operands, and the inputs behind them, whose memory a fallback's result may share
 };
 
@@ -29,6 +30,12 @@ struct ProgramBuffer : Buffer {
 struct Copy {
   int from = -1;
   int to = -1;
+};
+
+// By the hints.
+struct Traffic {
+  double bytes = 0;
+  double multiplies = 0;
 };
 
 struct Task {
@@ -40,6 +47,9 @@ struct Task {
   // If there are any, the kernel is their epilogue, and a template supplies its elements of them. Its axes are their
   // batch, rows and columns. They write nothing themselves, and so their `out` gives only sizes and a type.
   std::vector<Product> products = {};
+  bool stays_apart = false;     // splitting and fusion leave it as it is
+  std::vector<int> holds = {};  // of a wait: the buffers that its collective reads until then
+  Traffic traffic = {};
 
   [[nodiscard]] Kernel* kernel() { return std::get_if<Kernel>(&work); }
   [[nodiscard]] const Kernel* kernel() const { return std::get_if<Kernel>(&work); }
@@ -64,6 +74,9 @@ struct BufferUse {
   std::vector<int> writes;
 };
 BufferUse buffers_used(const Program& program, Task& task);
+
+// Whether, as far as their buffers go, the two may run in either order.
+bool are_independent(const Program& program, Task& first, Task& second);
 
 // Whether the buffer is an operand of one of the task's `products`.
 bool multiplies(const Task& task, int buffer);

@@ -196,14 +196,19 @@ std::optional<Splitter> plan_split(Program& program, const Kernel& original, con
 
 }  // namespace
 
+std::optional<Task> split_off_first_stage(Program& program, Task& task, const Target& target) {
+  if (task.kernel() == nullptr || task.stays_apart) return std::nullopt;
+  const std::optional<Splitter> splitter = plan_split(program, *task.kernel(), target);
+  if (!splitter) return std::nullopt;
+  task.work = splitter->reduce_results();
+  return Task{splitter->reduce_pieces(), task.origins, std::nullopt, {}};
+}
+
 void split_reductions(Program& program, const Target& target) {
   std::vector<Task> tasks;
   tasks.reserve(program.tasks.size());
   for (Task& task : program.tasks) {
-    if (const auto splitter = task.kernel() != nullptr ? plan_split(program, *task.kernel(), target) : std::nullopt) {
-      tasks.push_back({splitter->reduce_pieces(), task.origins, std::nullopt, {}});
-      task.work = splitter->reduce_results();
-    }
+    if (std::optional<Task> first = split_off_first_stage(program, task, target)) tasks.push_back(*std::move(first));
     tasks.push_back(std::move(task));
   }
   program.tasks = std::move(tasks);

@@ -9,4 +9,7 @@ namespace flyback {
 // reduces their results. The pieces depend on sizes alone, so every run gives the same bits. Runs before fusion.
 void split_reductions(Program& program, const Target& target);
 
+// The same for one task that has not been fused, which becomes the second stage.
+std::optional<Task> split_off_first_stage(Program& program, Task& task, const Target& target);
+
 }  // namespace flyback

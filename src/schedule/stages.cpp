@@ -1,6 +1,7 @@
 #include "schedule/stages.h"
 
 #include <algorithm>
+#include <unordered_map>
 #include <unordered_set>
 #include <utility>
 
@@ -212,7 +213,18 @@ class Stager {
       buffer = buffer_of(buffer);
       if (!is_result && is_fallback) escape(buffer);
     });
+    if (host != nullptr && is_collective(host->op)) note_collective(task);
     program_.tasks.push_back(std::move(task));
+  }
+
+  // A collective goes on reading its operands until the wait for its result.
+  void note_collective(Task& task) {
+    const BufferUse use = buffers_used(program_, task);
+    if (!is_wait(std::get<HostCall>(task.work).op)) {
+      for (const int result : use.writes) in_flight_[result] = use.reads;
+      return;
+    }
+    for (const int result : use.reads) std::ranges::copy(in_flight_[result], std::back_inserter(task.holds));
   }
 
   void add_result(NodeId id, Source source) {
@@ -265,8 +277,9 @@ class Stager {
   std::vector<std::optional<TensorRef>> homes_;
   std::vector<NodeId> wishes_;
   std::vector<NodeId> updates_;
-  std::unordered_set<NodeId> overwritten_;  // the Stores that a call changes in place
-  std::unordered_set<int> worked_in_;       // their buffers
+  std::unordered_set<NodeId> overwritten_;               // the Stores that a call changes in place
+  std::unordered_set<int> worked_in_;                    // their buffers
+  std::unordered_map<int, std::vector<int>> in_flight_;  // by a collective's result: its operands
   Program program_;
 };
 

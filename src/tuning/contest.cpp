@@ -82,6 +82,14 @@ Contest::Contest(const Plan& plan) : sizes_(plan.symbol_count), is_traced_(plan.
   }
 }
 
+void Contest::draw_from_any_seed(const Plan& plan) {
+  for (const Step& step : plan.steps) {
+    const auto* call = std::get_if<HostCall>(&step);
+    if (call == nullptr || !std::holds_alternative<ReserveRandom>(call->routine)) continue;
+    for (const Binding& result : call->results) note_size(result.integer);
+  }
+}
+
 void Contest::note_size(const Expr& size) {
   const Atom* atom = size.as_atom();
   if (atom == nullptr || atom->kind != AtomKind::Symbol) return;

@@ -38,6 +38,12 @@ class Contest {
   // The first is the default, and one that repeats another is left out. It is an Error if only a run finds their sizes.
   void enter(int candidate, const Compiled& from, std::span<const Step> steps);
 
+  // Lets rivals draw random numbers, though they have reserved none.
+  void draw_from_any_seed(const Plan& plan);
+
+  [[nodiscard]] const Trial& trial() const { return trial_; }
+  [[nodiscard]] const std::string& key() const { return key_; }
+
  private:
   friend class Referee;
 

@@ -24,3 +24,13 @@ def run_script(script, **environment):
     result = run_python("-c", textwrap.dedent(script), **environment)
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()
+
+
+def torchrun(ranks, *arguments, **environment):
+    """The same for a job whose ranks meet on the loopback address."""
+    meeting = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+    loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    launcher = "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *meeting
+    result = run_python(*launcher, *map(str, arguments), **loopback, **environment)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()

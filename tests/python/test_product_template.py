@@ -202,7 +202,7 @@ class TestWhatIsBuilt:
             arguments = [torch.empty(shape, dtype=BF16) for shape in shapes]
             gm = make_fx(lambda *tensors: [fn(*tensors)], tracing_mode="fake")(*arguments)
             compiled = compile_graph(gm, arguments, Options(), "sm_90")
-            return [schedule for _, _, schedule, _ in compiled.launches()] + [
+            return [schedule for _, _, schedule, *_ in compiled.launches()] + [
                 call[2] for call in compiled.library_calls()
             ]
 

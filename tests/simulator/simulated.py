@@ -43,7 +43,7 @@ class Simulated:
 
     def _compile(self, gm, example_inputs):
         def new_walk(plan, callee_of):
-            return _SimulatedWalk(plan, callee_of, self, [schedule for _, _, schedule, _ in graph.launches()])
+            return _SimulatedWalk(plan, callee_of, self, [schedule for _, _, schedule, *_ in graph.launches()])
 
         with mock.patch("flyback._compile.CompiledGraph", functools.partial(WalkedGraph, new_walk)):
             graph = compile_graph(gm, example_inputs, self._options)

@@ -28,6 +28,8 @@ class BodyWriter {
       write_pointwise();
     } else if (s_.form == Form::Tiles) {
       write_tiles();
+    } else if (s_.pieces > 0) {
+      write_sweep();
     } else {
       copy_staged_rows(false);
       write_reduction();
@@ -159,8 +161,9 @@ class BodyWriter {
     const std::string high = concat("threadIdx.x / ", divisor);
     const std::string low = concat("threadIdx.x % ", divisor);
     code_.line("const count result = ",
-               s_.plain_threads == 1 ? s_.cluster > 1 ? concat("block / ", s_.cluster) : "block"
-                                     : concat("count(block) * ", s_.plain_threads, " + ", by_rows ? high : low),
+               s_.pieces > 0           ? "row"
+               : s_.plain_threads == 1 ? s_.cluster > 1 ? concat("block / ", s_.cluster) : "block"
+                                       : concat("count(block) * ", s_.plain_threads, " + ", by_rows ? high : low),
                ";");
     code_.line("const count share = ",
                s_.cluster > 1            ? concat("block % ", s_.cluster, " * ", s_.reduced_threads, " + threadIdx.x")
@@ -309,7 +312,7 @@ class BodyWriter {
   Region write_resident_row(const Region& results) {
     const Region region = write_vector_coordinates(true, concat("u * ", s_.sharers(), " + share"),
                                                    s_.steps(true) != s_.sharers() * s_.unroll, results);
-    if (s_.is_small) {
+    if (s_.is_small || s_.pieces > 0) {  // few threads are there to hide a second wait
       Work early;
       for (int id = 0; id < std::ssize(kernel_.body); ++id) {
         const Instr& instr = kernel_.body[id];
@@ -339,6 +342,25 @@ class BodyWriter {
     Work last = all_writes();
     std::erase_if(last.writes, [&](int number) { return dependence_.varies_in_pass(kernel_.writes[number]); });
     regions_.write(results, last);
+  }
+
+  // A thread stays with its columns from row to row, and so sums them in registers.
+  void write_sweep() {
+    std::vector<int> sums = kernel_.write_numbers();
+    std::erase_if(sums, [&](int number) { return kernel_.writes[number].pieces == 0; });
+    for (const int number : sums) code_.line("fb::f32 sums", number, "[U][V] = {};");
+    code_.line("#pragma unroll 1");
+    code_.open("for (count row = block; row < ", count(s_.steps(false)), "; row += ", s_.pieces, ")");
+    write_reduction();
+    code_.close();
+    const std::int64_t columns = kernel_.points(true).constant();
+    code_.open("FB_EACH(u, U)");
+    code_.line("const count column = (u * ", s_.reduced_threads, " + threadIdx.x) * V;");
+    for (const int number : sums) {
+      code_.line("fb::store<4>(b", kernel_.writes[number].buffer, " + (block * ", columns, " + column), sums", number,
+                 "[u], column < ", columns, ");");
+    }
+    code_.close();
   }
 
   const CudaSchedule& s_;

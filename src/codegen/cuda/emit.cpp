@@ -40,7 +40,9 @@ class FrameWriter {
     head.line("#include \"flyback/", s_.kernel.has_reduced_axes() ? "reduce" : "math", ".cuh\"");
     if (has_draws(s_.kernel)) head.line("#include \"flyback/random.cuh\"");
     head.line();
-    if (!is_part_) head.line("extern \"C\" __global__ void __launch_bounds__(", s_.block_threads(), ")");
+    const std::string resident =
+        s_.pieces > 0 ? concat(", ", row_sweep_for(s_.kernel.points(true).constant()).resident_blocks) : "";
+    if (!is_part_) head.line("extern \"C\" __global__ void __launch_bounds__(", s_.block_threads(), resident, ")");
     const std::string signature =
         concat(is_part_ ? "FB_INLINE void " : "", name, "(", join(declarations(emitted.derived_sizes.size())), ") ");
     emitted.source = head.text() + signature + body.text();

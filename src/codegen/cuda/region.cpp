@@ -247,6 +247,8 @@ std::string RegionWriter::formula(const Instr& instr) const {
 
 void RegionWriter::store_lane(int number) {
   const Write& write = kernel_.writes[number];
+  if (write.pieces > 0)
+    return code_.line("if (", or_true(wanted()), ") sums", number, "[u][l] += ", value(write.value), ";");
   if (piece(write.buffer, write.index, {}, false) > 0)
     return code_.line("w", number, "[l] = ", value(write.value), ";");
   if (piece(write.buffer, write.index, {}, true) > 0)
@@ -275,6 +277,7 @@ void RegionWriter::compute(const std::vector<int>& group, const std::vector<bool
   std::vector<int> across;
   for (const int number : last != nullptr ? last->writes : std::vector<int>()) {
     const Write& write = kernel_.writes[number];
+    if (write.pieces > 0) continue;
     if (piece(write.buffer, write.index, {}, false) > 0) {
       along.push_back(number);
     } else if (piece(write.buffer, write.index, {}, true) > 0) {

@@ -1,0 +1,143 @@
+"""Cuts a training graph in two, and settles how the tensors that cross are kept."""
+
+import operator
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from flyback import _torch
+
+aten = torch.ops.aten
+
+# A key of the metadata of a backward graph's input: nothing else holds its memory.
+DONATED = "flyback_donated"
+
+# The partitioner expects Inductor's decompositions, and would take any op that they remove for a kernel of its own.
+_VIEWS = ("detach", "transpose", "split_with_sizes", "unbind")
+_RECOMPUTED = ("native_dropout_backward", "nll_loss_backward", "slice_backward", "select_backward", "constant_pad_nd")
+_FUSED = (
+    *("native_layer_norm", "native_group_norm", "_fused_rms_norm", "_softmax", "_log_softmax", "nll_loss_forward"),
+    *("native_layer_norm_backward", "native_group_norm_backward", "_fused_rms_norm_backward"),
+    *("native_batch_norm_backward", "_softmax_backward_data", "_log_softmax_backward_data"),
+)
+
+_MAX_POOL = aten.max_pool2d_with_indices.default
+# These take the forward pass's input only for its layout.
+_POOL_GRADIENTS = (aten.max_pool2d_with_indices_backward.default, aten.avg_pool2d_backward.default)
+
+
+def partition(
+    joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any
+) -> tuple[GraphModule, GraphModule]:
+    _forget_unread_operands(joint)
+    images = _images_of(joint)
+    with _torch.partitioner_told(views=_VIEWS, recomputed=_RECOMPUTED, fused=_FUSED):
+        forward, backward = _torch.min_cut_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
+    taken = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
+    for saved in _with_memory_of_their_own(forward, num_fwd_outputs):
+        if saved.name not in taken:
+            continue
+        taken[saved.name].meta[DONATED] = True
+        if form := _narrower_form(saved) or (saved.name in images and _channels_last_form(saved)):
+            _keep_as(form, saved, taken[saved.name])
+    forward.recompile()
+    backward.recompile()
+    return forward, backward
+
+
+def _is_static(tensor: torch.Tensor) -> bool:
+    return all(isinstance(size, int) for size in (*tensor.shape, *tensor.stride()))
+
+
+def _forget_unread_operands(joint: GraphModule) -> None:
+    for node in joint.graph.nodes:
+        if node.target in _POOL_GRADIENTS and _is_static(traced := node.args[1].meta["val"]):
+            with joint.graph.inserting_before(node):
+                options = {"dtype": traced.dtype, "device": traced.device}
+                blank = joint.graph.call_function(aten.empty_strided.default, (traced.shape, traced.stride()), options)
+            blank.meta = {"val": traced.new_empty_strided(traced.shape, traced.stride())} | _torch.as_backward(node)
+            node.update_arg(1, blank)
+
+
+def _runs_channels_last(convolution: Node) -> bool:
+    """As src/ops/convolution.cpp decides."""
+    result, (transposed, _, groups) = convolution.meta["val"], convolution.args[6:9]
+    is_kept = result.dtype == torch.float64 or (result.is_cuda and result.dtype == torch.float32)
+    return groups == 1 and not transposed and not is_kept and result.dim() == 4
+
+
+def _images_of(joint: GraphModule) -> set[str]:
+    """The names of the tensors that channels-last convolutions read, and of all that is computed from their results."""
+    follows: set[Node] = set()
+    read: set[Node] = set()
+    for node in joint.graph.nodes:
+        if node.target is aten.convolution.default and _runs_channels_last(node):
+            follows.add(node)
+            read.update(node.all_input_nodes)
+        elif not follows.isdisjoint(node.all_input_nodes) and _keeps_layout(node.target):
+            follows.add(node)
+    return {node.name for node in follows | read}
+
+
+def _keeps_layout(op: Any) -> bool:
+    if not isinstance(op, _torch.OpOverload):
+        return op is operator.getitem
+    words = ("batch_norm", "group_norm", "pool2d", "upsample", "_to_copy", "detach", "cat")
+    return torch.Tag.pointwise in op.tags or any(word in op.name() for word in words)
+
+
+def _with_memory_of_their_own(forward: GraphModule, users_outputs: int) -> list[Node]:
+    """Of the saved tensors."""
+    outputs = list(forward.graph.output_node().args[0])  # type: ignore[arg-type]
+    holders = [*forward.graph.find_nodes(op="placeholder"), *forward.graph.find_nodes(op="get_attr"), *outputs]
+
+    def storage(node: Any) -> int | None:
+        traced = node.meta.get("val") if isinstance(node, Node) else None
+        is_plain = isinstance(traced, torch.Tensor) and traced.layout == torch.strided
+        return _torch.storage_key(traced) if is_plain else None
+
+    counts = Counter(map(storage, holders))
+    return [node for node in outputs[users_outputs:] if storage(node) is not None and counts[storage(node)] == 1]
+
+
+# An op that puts a tensor in another form, with its keyword arguments there and back.
+_Form = tuple[Callable[..., Any], dict[str, Any], dict[str, Any]]
+
+
+def _narrower_form(saved: Node) -> _Form | None:
+    pool = saved.args[0] if saved.target is operator.getitem and saved.args[1] == 1 else None
+    if not isinstance(pool, Node) or pool.target is not _MAX_POOL:
+        return None
+    image = pool.all_input_nodes[0].meta["val"]
+    if not _is_static(image) or (places := image.size(-2) * image.size(-1)) > 2**31:
+        return None
+    narrow = torch.int16 if places <= 2**15 else torch.int32
+    layout = {"memory_format": torch.channels_last} if image.dim() == 4 else {}
+    return _torch.to_copy, {"dtype": narrow, **layout}, {"dtype": torch.int64}
+
+
+def _channels_last_form(saved: Node) -> _Form | None:
+    traced = saved.meta["val"]
+    if traced.dim() != 4 or not _torch.is_known_contiguous(traced):
+        return None
+    return aten.clone.default, {"memory_format": torch.channels_last}, {"memory_format": torch.contiguous_format}
+
+
+def _keep_as(form: _Form, saved: Node, taken: Node) -> None:
+    """Both copies fuse with their neighbours, so only the new form is ever in memory."""
+    op, there, back = form
+    traced = saved.meta["val"]
+    with saved.graph.inserting_before(saved.graph.output_node()):
+        kept = saved.graph.call_function(op, (saved,), there)
+    kept.meta = saved.meta | {"val": op(traced, **there)}
+    saved.graph.output_node().replace_input_with(saved, kept)
+
+    first_work = next(node for node in taken.graph.nodes if node.op != "placeholder")
+    with taken.graph.inserting_before(first_work):
+        restored = taken.graph.call_function(op, (taken,), back)
+    restored.meta = {"val": taken.meta["val"]}
+    taken.replace_all_uses_with(restored, lambda user: user is not restored)
+    taken.meta["val"] = kept.meta["val"]
