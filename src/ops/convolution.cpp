@@ -37,12 +37,6 @@ TensorRef as_pixels(const Site& s, Value image) {
   return pixels;
 }
 
-TensorRef transposed(TensorRef matrix) {
-  std::ranges::reverse(matrix.layout.sizes);
-  std::ranges::reverse(matrix.layout.strides);
-  return matrix;
-}
-
 bool is_matrix_product(const Site& s, Value weight) {
   auto all_are = [&](const char* name, std::int64_t value) {
     return std::ranges::all_of(s.integers(name), [&](std::int64_t item) { return item == value; });

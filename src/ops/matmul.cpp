@@ -126,6 +126,43 @@ Value multiply_in_pieces(const Site& s, const TensorRef& a, const TensorRef& b, 
   return {builder, whole};
 }
 
+// With zeros after its rows and columns, and still running the way that it did.
+TensorRef padded_matrix(Value x, bool is_column_major, const Expr& rows, const Expr& columns) {
+  const Value lying = is_column_major ? permute(x, {1, 0}) : x;  // in which form two products can share the copy
+  const Shape sizes = is_column_major ? Shape{columns, rows} : Shape{rows, columns};
+  if (sizes == lying.sizes()) return matrix_in_memory(x);
+  const std::vector<Expr> at = coordinates(sizes);
+  std::vector<Expr> margins;
+  for (const int dim : {0, 1}) {
+    if (sizes[dim] != lying.size(dim)) margins.push_back(lying.size(dim) - 1 - at[dim]);
+  }
+  TensorRef padded = stored_matrix(view_or(lying, at, least_margin(margins), full(lying, 0, sizes)), false);
+  return is_column_major ? transposed(std::move(padded)) : padded;
+}
+
+// The gradient of an odd vocabulary's logits is an operand with odd rows, which would get the library's slowest
+// kernels. Nothing if no size needs padding, or the product is too small to pay for it.
+std::optional<Value> multiply_padded(const Site& s, int first) {
+  constexpr double kFewestMultiplies = 1U << 31;
+  constexpr std::int64_t kShortestSide = 96;
+  const Value a = s.tensor(first);
+  const Value b = s.tensor(first + 1);
+  if (!s.tensors().aten().is_backward || !s.on_gpu() || !is_half(s.dtype()) || a.rank() != 2) return std::nullopt;
+  const Shape sides{a.size(0), a.size(1), b.size(1)};
+  double multiplies = 1;
+  for (const Expr& side : sides) multiplies *= side.hint() < kShortestSide ? 0 : static_cast<double>(side.hint());
+  const bool a_is_across = s.meta(first).layout.strides[1] != 1;
+  const bool b_is_across = s.meta(first + 1).layout.strides[1] != 1;
+  Shape wide = sides;
+  for (const int runs_along : {a_is_across ? 0 : 1, b_is_across ? 1 : 2}) {
+    if (sides[runs_along].is_constant()) wide[runs_along] = ceil_div(sides[runs_along], kAlignment) * kAlignment;
+  }
+  if (multiplies < kFewestMultiplies || wide == sides) return std::nullopt;
+  const TensorRef left = padded_matrix(a, a_is_across, wide[0], wide[1]);
+  const Value whole = call_matmul(s, left, padded_matrix(b, b_is_across, wide[1], wide[2]), std::nullopt);
+  return view(whole, s.shape(), coordinates(s.shape()));
+}
+
 // The product of the arguments at `first` and the next position.
 Value multiply(const Site& s, int first, std::optional<Value> bias = std::nullopt) {
   const Value a = s.tensor(first);
@@ -141,6 +178,7 @@ Value multiply(const Site& s, int first, std::optional<Value> bias = std::nullop
   require(proves_le(1, depth), "its contracted size may be 0");
   if (library_type(s, s.dtype()) != s.dtype()) return matrix_product(s, a, b, bias);
   if (s.on_gpu() && a.rank() == 2 && a.size(0) == 1) return multiply_row(a, b, bias);
+  if (const std::optional<Value> padded = bias ? std::nullopt : multiply_padded(s, first)) return *padded;
   const TensorRef left = matrix_argument(s, first);
   const TensorRef right = matrix_argument(s, first + 1);
   return (needs_aligned_pieces(s, left.layout, right.layout) ? multiply_in_pieces : call_matmul)(s, left, right, bias);
@@ -179,6 +217,12 @@ Value add_outer_product(const Site& s) {
 TensorRef matrix_in_memory(Value x) {
   if (std::optional<TensorRef> found = matrix_in_place(x)) return *found;
   return stored_matrix(x, false);
+}
+
+TensorRef transposed(TensorRef matrix) {
+  std::ranges::reverse(matrix.layout.sizes);
+  std::ranges::reverse(matrix.layout.strides);
+  return matrix;
 }
 
 DType library_type(const Site& site, DType dtype) {

@@ -16,6 +16,9 @@ Value call_matmul(const Site& site, const TensorRef& a, const TensorRef& b, std:
 // A matrix, or a batch of them, in a layout that a MatMul accepts.
 TensorRef matrix_in_memory(Value x);
 
+// Of a lone matrix.
+TensorRef transposed(TensorRef matrix);
+
 // a @ b + bias, for matrices or batches of them of one float type, however they lie.
 Value matrix_product(const Site& site, Value a, Value b, std::optional<Value> bias = std::nullopt);
 

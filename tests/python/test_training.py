@@ -253,4 +253,21 @@ class TestTraining:
         assert any(name.startswith("fused_") and "softmax_backward" in name for name in names)
 
 
+def odd_vocabulary(device):
+    return leaves(device, (256, 2048), (4099, 2048), dtype=torch.bfloat16)
+
+
+def test_an_odd_vocabularys_gradient_is_padded_once_for_both_products():
+    report = flyback.explain(F.linear, *odd_vocabulary("cpu"), target="sm_90", options={"templates": "always"})
+    assert not report.backward.library_calls
+    copied = sum(kernel.bytes_moved for kernel in report.backward.kernels if "wgmma" not in kernel.schedule)
+    gradient, weights = (2 * 2 * 4104 * rows for rows in (256, 2048))  # each is read and written
+    assert copied <= gradient + 2 * weights  # the weights are padded, and their gradient is cut back
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_an_odd_vocabularys_gradients_on_cuda():
+    assert_compiles(F.linear, *odd_vocabulary("cuda"), grad=True)
+
+
 instantiate_device_type_tests(TestTraining, globals())
