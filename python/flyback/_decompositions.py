@@ -43,7 +43,7 @@ def decompositions(for_gpu: bool = False, for_training: bool = False) -> dict[An
 def _log_softmax_in_parts(x: torch.Tensor, dim: int, half_to_float: bool) -> Any:
     """So that a loss can keep the logits and two numbers for each row, and need never write the whole result."""
     classes = _torch.as_traced(x.size(dim)) if x.dim() > 0 else 1
-    if classes is None or classes < _MANY_CLASSES or not _torch.is_known_contiguous(x):
+    if (classes or 0) < _MANY_CLASSES or not x.is_floating_point() or not _torch.is_known_contiguous(x):
         return NotImplemented
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     shifted = wide - wide.amax(dim, keepdim=True)

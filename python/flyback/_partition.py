@@ -37,12 +37,14 @@ def partition(
     with _torch.partitioner_told(views=_VIEWS, recomputed=_RECOMPUTED, fused=_FUSED):
         forward, backward = _torch.min_cut_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
     taken = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
+    for saved in _overwritten(forward, num_fwd_outputs):
+        _keep_as((aten.clone.default, {}, {}), saved, taken[saved.name], num_fwd_outputs)
     for saved in _with_memory_of_their_own(forward, num_fwd_outputs):
         if saved.name not in taken:
             continue
-        taken[saved.name].meta[DONATED] = True
+        taken[saved.name].meta[DONATED] = _torch.fills_its_storage(saved.meta["val"])
         if form := _narrower_form(saved) or (saved.name in images and _channels_last_form(saved)):
-            _keep_as(form, saved, taken[saved.name])
+            _keep_as(form, saved, taken[saved.name], num_fwd_outputs)
     forward.recompile()
     backward.recompile()
     return forward, backward
@@ -89,18 +91,28 @@ def _keeps_layout(op: Any) -> bool:
     return torch.Tag.pointwise in op.tags or any(word in op.name() for word in words)
 
 
+def _outputs(forward: GraphModule) -> list[Any]:
+    return list(forward.graph.output_node().args[0])  # type: ignore[arg-type]
+
+
+def _storage(node: Any) -> int | None:
+    traced = node.meta.get("val") if isinstance(node, Node) else None
+    return _torch.storage_key(traced) if isinstance(traced, torch.Tensor) and traced.layout == torch.strided else None
+
+
+def _overwritten(forward: GraphModule, users_outputs: int) -> list[Node]:
+    """The partitioner may save an input to recompute from, although the forward pass goes on to write to it."""
+    writes = forward.graph.find_nodes(op="call_function", target=aten.copy_.default)
+    written = {_storage(write.args[0]) for write in writes} - {None}
+    return [node for node in _outputs(forward)[users_outputs:] if _storage(node) in written and node not in writes]
+
+
 def _with_memory_of_their_own(forward: GraphModule, users_outputs: int) -> list[Node]:
     """Of the saved tensors."""
-    outputs = list(forward.graph.output_node().args[0])  # type: ignore[arg-type]
+    outputs = _outputs(forward)
     holders = [*forward.graph.find_nodes(op="placeholder"), *forward.graph.find_nodes(op="get_attr"), *outputs]
-
-    def storage(node: Any) -> int | None:
-        traced = node.meta.get("val") if isinstance(node, Node) else None
-        is_plain = isinstance(traced, torch.Tensor) and traced.layout == torch.strided
-        return _torch.storage_key(traced) if is_plain else None
-
-    counts = Counter(map(storage, holders))
-    return [node for node in outputs[users_outputs:] if storage(node) is not None and counts[storage(node)] == 1]
+    counts = Counter(map(_storage, holders))
+    return [node for node in outputs[users_outputs:] if _storage(node) is not None and counts[_storage(node)] == 1]
 
 
 # An op that puts a tensor in another form, with its keyword arguments there and back.
@@ -116,7 +128,8 @@ def _narrower_form(saved: Node) -> _Form | None:
         return None
     narrow = torch.int16 if places <= 2**15 else torch.int32
     layout = {"memory_format": torch.channels_last} if image.dim() == 4 else {}
-    return _torch.to_copy, {"dtype": narrow, **layout}, {"dtype": torch.int64}
+    usual = {"memory_format": _torch.suggest_memory_format(saved.meta["val"])}
+    return _torch.to_copy, {"dtype": narrow, **layout}, {"dtype": torch.int64, **usual}
 
 
 def _channels_last_form(saved: Node) -> _Form | None:
@@ -126,17 +139,23 @@ def _channels_last_form(saved: Node) -> _Form | None:
     return aten.clone.default, {"memory_format": torch.channels_last}, {"memory_format": torch.contiguous_format}
 
 
-def _keep_as(form: _Form, saved: Node, taken: Node) -> None:
+def _first_work(graph: torch.fx.Graph) -> Node:
+    first: Node = next(node for node in graph.nodes if node.op != "placeholder")
+    return first
+
+
+def _keep_as(form: _Form, saved: Node, taken: Node, users_outputs: int) -> None:
     """Both copies fuse with their neighbours, so only the new form is ever in memory."""
     op, there, back = form
     traced = saved.meta["val"]
-    with saved.graph.inserting_before(saved.graph.output_node()):
+    with saved.graph.inserting_before(_first_work(saved.graph) if saved.op == "placeholder" else saved.next):
         kept = saved.graph.call_function(op, (saved,), there)
-    kept.meta = saved.meta | {"val": op(traced, **there)}
-    saved.graph.output_node().replace_input_with(saved, kept)
+    kept.meta = {"val": op(traced, **there), "stack_trace": saved.meta.get("stack_trace")}
+    outputs: Any = saved.graph.output_node().args[0]
+    others = [kept if node is saved else node for node in outputs[users_outputs:]]
+    saved.graph.output_node().args = ((*outputs[:users_outputs], *others),)
 
-    first_work = next(node for node in taken.graph.nodes if node.op != "placeholder")
-    with taken.graph.inserting_before(first_work):
+    with taken.graph.inserting_before(_first_work(taken.graph)):
         restored = taken.graph.call_function(op, (taken,), back)
     restored.meta = {"val": taken.meta["val"]}
     taken.replace_all_uses_with(restored, lambda user: user is not restored)

@@ -38,7 +38,7 @@ from torch.backends import opt_einsum
 from torch.fx import GraphModule, Node
 from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts, ShapeEnv, statically_known_true
 from torch.fx.node import _side_effectful_functions
 from torch.utils import _pytree as pytree
 from torch.utils import _triton as triton_support
@@ -363,6 +363,10 @@ def check(condition: bool, message: Callable[[], str]) -> None:
 
 def convolutions_may_use_tf32() -> bool:
     return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
+
+
+def fills_its_storage(traced: torch.Tensor) -> bool:
+    return statically_known_true(traced.untyped_storage().nbytes() == traced.numel() * traced.element_size())
 
 
 def is_fake(tensor: torch.Tensor) -> bool:

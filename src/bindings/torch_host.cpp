@@ -270,10 +270,16 @@ bool TorchHost::is_sole_owner(HostValue tensor) {
   const nb::handle object = untag<PyObject*>(tensor);
   if (kind_of(tensor) != ValueKind::Object || Py_REFCNT(object.ptr()) != 1) return false;
   if (nb::cast<int>(object.attr("_use_count")()) != 1 || nb::cast<bool>(object.attr("_is_view")())) return false;
-  const nb::object storage = object.attr("untyped_storage")();
-  const nb::object count = nb::module_::import_("torch").attr("_C").attr("_storage_Use_Count")(storage.attr("_cdata"));
-  constexpr int kTensorAndObject = 2;
-  return nb::cast<int>(count) == kTensorAndObject && nb::cast<bool>(storage.attr("resizable")());
+  const nb::module_ torch = nb::module_::import_("torch");
+  // How many references a storage has by itself differs between releases.
+  const auto holders = [&](nb::handle of) {
+    const nb::object storage = of.attr("untyped_storage")();
+    const int count = nb::cast<int>(torch.attr("_C").attr("_storage_Use_Count")(storage.attr("_cdata")));
+    return nb::cast<bool>(storage.attr("resizable")()) ? count + Py_REFCNT(storage.ptr()) : -1;
+  };
+  static Py_ssize_t of_new_tensor = 0;  // the GIL guards it
+  if (of_new_tensor == 0) of_new_tensor = holders(torch.attr("empty")(1, nb::arg("device") = "cpu"));
+  return holders(object) == of_new_tensor;
 }
 
 HostValue TorchHost::make_integer(std::int64_t value) {

@@ -126,9 +126,21 @@ Value multiply_in_pieces(const Site& s, const TensorRef& a, const TensorRef& b, 
   return {builder, whole};
 }
 
+// The very value that it is the transpose of, if there is one.
+Value transposed_back(Value x) {
+  if (x.node().kind == NodeKind::View) {
+    const Value source = x.with(x.node().operands[0]);
+    if (source.rank() == 2 && permute(source, {1, 0}).id() == x.id()) return source;
+  }
+  return permute(x, {1, 0});
+}
+
 // With zeros after its rows and columns, and still running the way that it did.
 TensorRef padded_matrix(Value x, bool is_column_major, const Expr& rows, const Expr& columns) {
-  const Value lying = is_column_major ? permute(x, {1, 0}) : x;  // in which form two products can share the copy
+  // In this form, a product of the matrix and one of its transpose share the copy.
+  Value lying = is_column_major ? transposed_back(x) : x;
+  if (const std::optional<TensorRef> found = x.builder().placement(lying.id()))
+    lying = x.with(x.builder().strided(found->buffer, found->layout));
   const Shape sizes = is_column_major ? Shape{columns, rows} : Shape{rows, columns};
   if (sizes == lying.sizes()) return matrix_in_memory(x);
   const std::vector<Expr> at = coordinates(sizes);

@@ -32,8 +32,14 @@ void overlap_collectives(Program& program) {
   }
   for (std::size_t t = tasks.size(); t-- > 0;) {
     if (!waits(tasks[t])) continue;
+    // The program may go on to use what it waited for, and not what the wait gave back.
+    std::vector<int> awaited;
+    for (Operand operand : as_call(tasks[t])->operands)
+      for_each_buffer(operand, [&](int& buffer, bool) { awaited.push_back(buffer); });
     const auto can_pass = [&](Task& other) {
-      return (!is_fallback(other) || communicates(other)) && are_independent(program, tasks[t], other);
+      const std::vector<int> reads = buffers_used(program, other).reads;
+      return (!is_fallback(other) || communicates(other)) && are_independent(program, tasks[t], other) &&
+             std::ranges::find_first_of(reads, awaited) == reads.end();
     };
     std::size_t to = t;
     while (to + 1 < tasks.size() && can_pass(tasks[to + 1])) ++to;

@@ -90,6 +90,18 @@ def check_overlap(mesh):
     assert all(call.library == "torch.distributed" for call in flyback.explain(fn, x, y, w).library_calls[:2])
 
 
+def check_wait_whose_result_is_unused(mesh):
+    name = mesh.get_group().group_name
+
+    def fn(x):
+        total = torch.ops._c10d_functional.all_reduce(x + 1, "sum", name)
+        torch.ops._c10d_functional.wait_tensor(total)
+        return total * 2
+
+    x = torch.randn(2**20, device=DEVICE) + mesh.get_rank()
+    torch.testing.assert_close(compiled(fn)(x), fn(x))
+
+
 def main():
     dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo")
     mesh = init_device_mesh(DEVICE, (dist.get_world_size(),))
@@ -97,6 +109,7 @@ def main():
         torch.compiler.reset()
         check_training(spread, mesh)
     check_overlap(mesh)
+    check_wait_whose_result_is_unused(mesh)
     sys.stdout.write(json.dumps(flyback.stats()) + "\n")
     dist.destroy_process_group()
 

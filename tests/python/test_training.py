@@ -162,6 +162,33 @@ class TestTraining:
             assert copies(run(x, w)) == 1
         assert all(torch.equal(now, before) for now, before in held)
 
+        pack = lambda t: (t.untyped_storage(), t.storage_offset(), t.shape, t.stride())
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda it: torch.empty(0, device=device).set_(*it)):
+            y = run(x, w)
+        assert [copies(y, retain_graph=True), copies(y)] == [1, 0]
+
+    def test_a_gradient_does_not_inherit_a_slice(self, device):
+        x, w, b = leaves(device, (1024, 8), (8, 1024), (512, 1024))
+        compiled(lambda: ((x.detach() @ w.detach())[512:] * b).sum(1))().sum().backward()
+        assert b.grad.untyped_storage().nbytes() == b.nbytes
+
+    def test_the_backward_sees_an_input_as_it_was_before_the_forward_wrote_to_it(self, device):
+        def fn(w, a, b, c, d):
+            results = w * a.clone().detach(), w * F.pad(b[:, 1:], (0, 1)), w * c.log_softmax(-1), w * (d[0] * 2)
+            for buffer in a, b, c, d:
+                buffer.mul_(3)
+            return results
+
+        assert_compiles(
+            fn, *leaves(device, (4, 1024)), *(torch.randn(4, 1024, device=device) for _ in range(4)), grad=True
+        )
+
+    def test_log_softmax_still_refuses_integers(self, device):
+        with pytest.raises((RuntimeError, NotImplementedError)):
+            compiled(lambda x, w: x.log_softmax(1) * w)(
+                torch.ones(2, 1024, device=device).long(), *leaves(device, (1,))
+            )
+
     @parametrize("foreach", [False, True])
     @parametrize("kind", [torch.optim.AdamW, torch.optim.SGD], name_fn=lambda kind: kind.__name__)
     def test_an_optimizer_is_a_few_launches_under_a_schedule(self, device, kind, foreach):
@@ -253,12 +280,21 @@ class TestTraining:
         assert any(name.startswith("fused_") and "softmax_backward" in name for name in names)
 
 
+def test_narrowed_indices_come_back_with_their_strides():
+    fn = lambda x: F.max_pool2d(x, 2, return_indices=True)[0].sum()
+    run = compiled(fn)
+    for layout in torch.contiguous_format, torch.channels_last:
+        x = torch.randn(2, 3, 200, 180).to(memory_format=layout).requires_grad_()
+        assert torch.equal(*(torch.autograd.grad(it(x), x)[0] for it in (run, fn)))
+
+
 def odd_vocabulary(device):
     return leaves(device, (256, 2048), (4099, 2048), dtype=torch.bfloat16)
 
 
-def test_an_odd_vocabularys_gradient_is_padded_once_for_both_products():
-    report = flyback.explain(F.linear, *odd_vocabulary("cpu"), target="sm_90", options={"templates": "always"})
+@pytest.mark.parametrize("fn", [F.linear, lambda x, w: F.linear(x[None], w).mul(2)])
+def test_an_odd_vocabularys_gradient_is_padded_once_for_both_products(fn):
+    report = flyback.explain(fn, *odd_vocabulary("cpu"), target="sm_90", options={"templates": "always"})
     assert not report.backward.library_calls
     copied = sum(kernel.bytes_moved for kernel in report.backward.kernels if "wgmma" not in kernel.schedule)
     gradient, weights = (2 * 2 * 4104 * rows for rows in (256, 2048))  # each is read and written
