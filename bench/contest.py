@@ -18,6 +18,7 @@ from workers import Failure, Lead, Worker
 
 _STEADY_TIMEOUT_SHARE = 0.2  # of the time that a compile may take, for requests that compile nothing
 _COMPILES_IN_GENERATE = 6
+_EAGER_STEPS_AT_ONCE = 4  # each may take 15 GB
 
 
 @dataclass(frozen=True)
@@ -234,7 +235,8 @@ class Contest:
                 else:
                     started[backend] = self._start()
             entries += [_Entry(name, backend, worker) for backend, worker in started.items()]
-        self._ask(entries, "load", jobs=len(entries), builds=True)
+        at_once = _EAGER_STEPS_AT_ONCE if any(map(workloads.trains, names)) else len(entries)
+        self._ask(entries, "load", jobs=at_once, builds=True)
         # One at a time if they are timed, so that no backend's compilers slow another's.
         turns = [[e for e in entries if e.backend == backend] for backend in dict.fromkeys(e.backend for e in entries)]
         for turn in turns if self._settings.times_compiles else [entries]:
