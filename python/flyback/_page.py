@@ -16,23 +16,25 @@ from flyback._saving.text import counted, list_ops
 if TYPE_CHECKING:
     from flyback._report import Kernel, Report
 
+_SMALLEST_COPY, _LARGEST_COPY = 20, 28  # as powers of two
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }
 body { max-width: 72rem; margin: 2rem auto; padding: 0 1rem }
 table { border-collapse: collapse; width: 100% }
 th, td { text-align: left; padding: .3rem .6rem; border-bottom: 1px solid #8884; overflow-wrap: anywhere }
-th { white-space: nowrap }
+th, td:first-child { white-space: nowrap }
+details > :not(summary) { width: 190%; box-sizing: border-box; white-space: pre-wrap }
 .kernels td:nth-child(n+2), .kernels th:nth-child(n+2) { text-align: right; white-space: nowrap; vertical-align: top }
 .kernels { table-layout: fixed } .kernels th:first-child { width: 52% }
-summary { cursor: pointer; font-family: ui-monospace, monospace }
+summary { cursor: pointer; overflow: hidden; text-overflow: ellipsis; font-family: ui-monospace, monospace }
 pre { font-size: 13px; overflow-x: auto; background: #8881; padding: .6rem }
 meter { width: 4rem; margin-left: .4rem }
 .note { opacity: .7 }
 """
 _METHOD = (
     "Each kernel was timed alone, on made-up operands of the traced sizes. Its limit is the time of a copy that moves "
-    "as many bytes or, if that is longer, of the library's matrix product with as many multiplies. Caches were warm, "
-    "so a small kernel can pass 100%, and a tiny one shows only what a launch costs. A kernel has no time if it needs "
+    "as many bytes or, if that is longer, of the library's matrix product with as many multiplies. Both run on warm "
+    "caches, where a kernel can beat the copy. A tiny one shows only what a launch costs. A kernel has no time if it needs "
     "real indices, or was built for another machine."
 )
 
@@ -66,9 +68,11 @@ def _best_seconds(work: Callable[[], object], device: str) -> float:
 
 
 @functools.cache
-def _copy_rate(device: str) -> float:
-    source = torch.ones(2**27, dtype=torch.uint8, device=device)
-    return 2 * source.nbytes / _best_seconds(functools.partial(source.clone().copy_, source), device)
+def _copy_rate(device: str, power: int) -> float:
+    """Of a copy that moves 2 ** power bytes, or of a longer one if that is quicker, as where a call costs most."""
+    source = torch.ones(2**power // 8, dtype=torch.float32, device=device)
+    rate = 2 * source.nbytes / _best_seconds(functools.partial(source.clone().copy_, source), device)
+    return max(rate, _copy_rate(device, power + 1)) if power < _LARGEST_COPY else rate
 
 
 @functools.cache
@@ -78,7 +82,8 @@ def _multiply_rate() -> float:
 
 
 def _share_of_limit(kernel: Kernel, seconds: float) -> float:
-    moving = kernel.bytes_moved / _copy_rate("cpu" if kernel.language == "C++" else "cuda")
+    power = min(max(kernel.bytes_moved.bit_length() - 1, _SMALLEST_COPY), _LARGEST_COPY)
+    moving = kernel.bytes_moved / _copy_rate("cpu" if kernel.language == "C++" else "cuda", power)
     return max(moving, kernel._multiplies and kernel._multiplies / _multiply_rate()) / seconds
 
 

@@ -89,6 +89,7 @@ def through_aot_autograd(
 ) -> Callable[..., Any]:
     """Turn Dynamo's graph into functional ATen graphs, and hand each to `compiler`."""
     direct: list[CompiledGraph] = []
+    examples = list(example_inputs)  # only for now, since PyTorch 2.11 keeps the compilers as long as the graph
 
     def compile_forward(aten: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         aten.graph.output_node().meta[VIEWS_OF_INPUTS] = _views_of_inputs(aten)
@@ -100,7 +101,7 @@ def through_aot_autograd(
 
     def compile_for_inference(aten: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         compiled = compile_forward(aten, inputs)
-        if isinstance(compiled, CompiledGraph) and _wrappers_would_idle(aten, example_inputs):
+        if isinstance(compiled, CompiledGraph) and _wrappers_would_idle(aten, examples):
             direct.append(compiled)
         return compiled
 
@@ -115,6 +116,7 @@ def through_aot_autograd(
     # flyback finds out on each call whether a saved tensor may be written over. PyTorch's way forbids retain_graph.
     with _replaced(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: []):
         wrapped = trace_and_compile(gm, example_inputs)
+    examples.clear()
     return direct[0].call_unboxed if direct else wrapped
 
 

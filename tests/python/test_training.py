@@ -3,7 +3,10 @@
 import copy
 import gc
 import json
+import os
+import weakref
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -166,6 +169,17 @@ class TestTraining:
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda it: torch.empty(0, device=device).set_(*it)):
             y = run(x, w)
         assert [copies(y, retain_graph=True), copies(y)] == [1, 0]
+
+    @parametrize("graph_cache", ["0", "1"])
+    def test_the_first_calls_inputs_are_let_go(self, device, graph_cache):
+        (w,) = leaves(device, (8,))
+        run, x = compiled(lambda x: (x * w).sin().sum()), w * 2
+        first = weakref.ref(x)
+        with mock.patch.dict(os.environ, FLYBACK_GRAPH_CACHE=graph_cache):
+            run(x).backward()
+        del x
+        gc.collect()
+        assert first() is None
 
     def test_a_gradient_does_not_inherit_a_slice(self, device):
         x, w, b = leaves(device, (1024, 8), (8, 1024), (512, 1024))
