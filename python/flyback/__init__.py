@@ -3,7 +3,7 @@
 import sys as _sys
 from importlib import import_module as _import_module
 
-from flyback import _core
+from flyback import _accelerate, _core
 from flyback._core import Error, FallbackError, InputError, InternalError, ToolchainError
 from flyback._explain import explain
 from flyback._export import export
@@ -25,6 +25,7 @@ __version__ = "0.1.0"
 
 # The empty entry is the working folder, which is no place to trust.
 _core.add_package_folders([entry for entry in _sys.path if entry and isinstance(entry, str)])
+_accelerate.register()
 
 
 def stats() -> dict[str, int]:

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 from models import download, transformers
-from processes import run_python, torchrun
+from processes import run_python, run_script, torchrun
 
 EXAMPLE = str(Path(__file__).parents[2] / "examples" / "finetune.py")
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def model_is_there():
     download(transformers.AutoConfig.from_pretrained, "distilbert/distilgpt2")
 
@@ -27,16 +27,26 @@ def assert_learns(output, ranks):
     assert re.search(rf"{ranks} rank\(s\), [1-9]\d* launches", output), output
 
 
+@pytest.mark.parametrize("imports", ["flyback, accelerate", "accelerate, flyback"])
+def test_accelerate_takes_the_name(imports):
+    script = f"""
+    import {imports}
+    from accelerate.utils import DynamoBackend, TorchDynamoPlugin
+    print(TorchDynamoPlugin("flyback").to_kwargs()["backend"], "OTHER" in DynamoBackend)
+    """
+    assert run_script(script) == "flyback False"
+
+
 @pytest.mark.slow
-def test_fifty_steps():
+def test_fifty_steps(model_is_there):
     assert_learns(alone(), 1)
 
 
 @pytest.mark.slow
-def test_under_torchrun():
+def test_under_torchrun(model_is_there):
     assert_learns(torchrun(2, EXAMPLE, "--steps=12", CUDA_VISIBLE_DEVICES=""), 2)
 
 
 @pytest.mark.slow
-def test_under_the_trainer():
+def test_under_the_trainer(model_is_there):
     assert_learns(alone("--trainer", "--steps=12"), 1)
