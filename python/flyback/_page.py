@@ -34,8 +34,8 @@ meter { width: 4rem; margin-left: .4rem }
 _METHOD = (
     "Each kernel was timed alone, on made-up operands of the traced sizes. Its limit is the time of a copy that moves "
     "as many bytes or, if that is longer, of the library's matrix product with as many multiplies. Both run on warm "
-    "caches, where a kernel can beat the copy. A tiny one shows only what a launch costs. A kernel has no time if it needs "
-    "real indices, or was built for another machine."
+    "caches, where a kernel can beat the copy. A tiny one shows only what a launch costs. A kernel has no time if it "
+    "needs real indices, or was built for another machine."
 )
 
 

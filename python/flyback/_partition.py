@@ -32,6 +32,7 @@ _POOL_GRADIENTS = (aten.max_pool2d_with_indices_backward.default, aten.avg_pool2
 def partition(
     joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any
 ) -> tuple[GraphModule, GraphModule]:
+    _mask_before_unpooling(joint)
     _forget_unread_operands(joint)
     images = _images_of(joint)
     with _torch.partitioner_told(views=_VIEWS, recomputed=_RECOMPUTED, fused=_FUSED):
@@ -54,6 +55,31 @@ def _is_static(tensor: torch.Tensor) -> bool:
     return all(isinstance(size, int) for size in (*tensor.shape, *tensor.stride()))
 
 
+def _undetached(node: Any) -> Any:
+    return _undetached(node.args[0]) if node.target in (aten.detach.default, aten.alias.default) else node
+
+
+def _mask_before_unpooling(joint: GraphModule) -> None:
+    """A gradient reaches only a window's maximum, so the pool's small result can stand in for the ReLU's large one."""
+    returned = set(map(_storage, joint.graph.output_node().all_input_nodes))  # which the caller may write to
+    for mask in joint.graph.find_nodes(op="call_function", target=aten.threshold_backward.default):
+        unpool, activation, threshold = mask.args
+        if unpool.target is not _POOL_GRADIENTS[0] or len(unpool.users) > 1:
+            continue
+        pools = _undetached(unpool.args[-1]).all_input_nodes
+        if len(pools) != 1 or pools[0].target is not _MAX_POOL or pools[0].args[0] is not _undetached(activation):
+            continue
+        for pooled in [node for node in pools[0].users if node.args[1:] == (0,) and _storage(node) not in returned][:1]:
+            gradient = unpool.args[0]
+            with joint.graph.inserting_before(unpool):
+                masked = joint.graph.call_function(mask.target, (gradient, pooled, threshold))
+            masked.meta = {
+                "val": mask.target(gradient.meta["val"], pooled.meta["val"], threshold)
+            } | _torch.as_backward(mask)
+            unpool.update_arg(0, masked)
+            mask.target, mask.args = aten.clone.default, (unpool,)
+
+
 def _forget_unread_operands(joint: GraphModule) -> None:
     for node in joint.graph.nodes:
         if node.target in _POOL_GRADIENTS and _is_static(traced := node.args[1].meta["val"]):
@@ -68,7 +94,7 @@ def _runs_channels_last(convolution: Node) -> bool:
     """As src/ops/convolution.cpp decides."""
     result, (transposed, _, groups) = convolution.meta["val"], convolution.args[6:9]
     is_kept = result.dtype == torch.float64 or (result.is_cuda and result.dtype == torch.float32)
-    return groups == 1 and not transposed and not is_kept and result.dim() == 4
+    return bool(groups == 1 and not transposed and not is_kept and result.dim() == 4)
 
 
 def _images_of(joint: GraphModule) -> set[str]:

@@ -144,6 +144,17 @@ class TestTraining:
         calls = [[x.detach().to(memory_format=layout)] for x in leaves(device, *[(4, 3, 20, 24)] * 2, dtype=dtype)]
         assert_compiles(model, *calls[0], then=calls[1:], grad=True, kernels=SOME)
 
+    @parametrize("width", [24, 23])
+    def test_a_relu_before_a_max_pool_is_not_saved(self, device, width):
+        fn = lambda x: F.max_pool2d(x.relu(), 3, 2, 1).square()
+        x = torch.randint(-4, 2, (2, 8, 20, width), device=device).float()
+        x[0, 0, 3, 3] = torch.nan
+        assert_compiles(fn, x.requires_grad_(), grad=True, exact=True)
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):
+            compiled(fn)(x)
+        assert 0 < max(saved) < x.numel()
+
     def test_a_saved_tensor_is_written_over_unless_the_graph_is_kept(self, device):
         fn = lambda x, w: (x @ w).sin()
         x, w = leaves(device, (1024, 32), (32, 512))
