@@ -51,7 +51,6 @@ def explain(
         _core.check_target(str(target))
     parsed = dataclasses.replace(parse_options(options), explains=True)
     graphs: list[tuple[_core.CompiledGraph, list[Call]]] = []
-
     unrun: list[Imported] = []
 
     def compile_and_record(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:

@@ -39,7 +39,8 @@ def partition(
         forward, backward = _torch.min_cut_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
     taken = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
     for saved in _overwritten(forward, num_fwd_outputs):
-        _keep_as((aten.clone.default, {}, {}), saved, taken[saved.name], num_fwd_outputs)
+        if saved.name in taken:
+            _keep_as((aten.clone.default, {}, {}), saved, taken[saved.name], num_fwd_outputs)
     for saved in _with_memory_of_their_own(forward, num_fwd_outputs):
         if saved.name not in taken:
             continue
