@@ -60,6 +60,7 @@ struct Job {
   const KernelCompiler* compiler = nullptr;
   BuildResult result = {};  // its binary is empty until it is done
   std::error_code store_error = {};
+  std::size_t effort = 0;
 };
 
 void build(Job& job, const DiskCache& cache) {
@@ -96,8 +97,7 @@ void await_or_build(Job& job, const DiskCache& cache, std::chrono::steady_clock:
 }
 
 // A template's source is short, and the header that it names is not.
-std::size_t effort_of(const Job* job) {
-  const BuildRequest& request = *job->request;
+std::size_t effort_of(const BuildRequest& request) {
   std::size_t bytes = request.source.size();
   for (const Header& header : request.headers) {
     if (request.source.find(header.name) != std::string::npos) bytes += header.text.size();
@@ -107,7 +107,8 @@ std::size_t effort_of(const Job* job) {
 
 void build_all(std::vector<Job*> jobs, const DiskCache& cache) {
   constexpr std::chrono::seconds kLongestWait{20};
-  std::ranges::sort(jobs, std::greater(), effort_of);  // so that no long one starts last
+  for (Job* job : jobs) job->effort = effort_of(*job->request);
+  std::ranges::sort(jobs, std::greater(), &Job::effort);  // so that no long one starts last
   parallel_for(jobs.size(), usable_processors(), [&](std::size_t k) { build_unless_claimed(*jobs[k], cache); });
   std::erase_if(jobs, [](const Job* job) { return !job->result.binary.empty(); });
   const auto deadline = std::chrono::steady_clock::now() + kLongestWait;
