@@ -33,6 +33,10 @@ target_link_libraries(flyback_support PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 flyback_embed_headers(flyback_compiler cpu_headers src/codegen/cpu/include)
 flyback_embed_headers(flyback_compiler cuda_headers src/codegen/cuda/include)
 
+add_executable(flyback-nvrtc src/nvrtc/main.cpp)
+target_link_libraries(flyback-nvrtc PRIVATE flyback_toolchain)
+target_link_options(flyback-nvrtc PRIVATE "LINKER:--gc-sections")
+
 include(cmake/Runtime.cmake)
 
 if(FLYBACK_PYTHON)

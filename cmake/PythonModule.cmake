@@ -15,5 +15,6 @@ target_link_libraries(_core PRIVATE flyback_compiler flyback_standalone)
 target_precompile_headers(_core PRIVATE <nanobind/nanobind.h> ${flyback_standard_headers})
 
 install(TARGETS _core LIBRARY DESTINATION flyback)
+install(TARGETS flyback-nvrtc RUNTIME DESTINATION flyback/bin)
 
 include("${CMAKE_CURRENT_LIST_DIR}/Kernels.cmake")

@@ -1,5 +1,6 @@
 """A C++ tensor compiler and runtime for PyTorch: ``torch.compile(model, backend="flyback")``."""
 
+import os as _os
 import sys as _sys
 from importlib import import_module as _import_module
 
@@ -25,6 +26,7 @@ __version__ = "0.1.0"
 
 # The empty entry is the working folder, which is no place to trust.
 _core.add_package_folders([entry for entry in _sys.path if entry and isinstance(entry, str)])
+_core.set_nvrtc_program(_os.path.join(_os.path.dirname(_core.__file__), "bin", "flyback-nvrtc"))
 _accelerate.register()
 
 

@@ -30,6 +30,7 @@
 #include "toolchain/cache.h"
 #include "toolchain/doctor.h"
 #include "toolchain/host_compiler.h"
+#include "toolchain/nvrtc_process.h"
 
 namespace flyback {
 namespace {
@@ -157,6 +158,7 @@ void bind_module(nb::module_& module) {
   module.def("kernel_headers", kernel_headers);
   module.def("libmvec_level", libmvec_level);
   module.def("add_package_folders", add_package_folders);
+  module.def("set_nvrtc_program", set_nvrtc_program);
   module.def("find_library", [](const std::vector<std::string>& names, const std::string& what,
                                 const std::string& cure) { return SharedLibrary::open(names, what, cure).path(); });
   module.def("describe_machine", describe_machine);

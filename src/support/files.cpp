@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cerrno>
 #include <cstdlib>
 #include <ctime>
@@ -94,6 +95,11 @@ TemporaryFolder::TemporaryFolder(const fs::path& parent) : path_(make_temporary_
 TemporaryFolder::~TemporaryFolder() {
   std::error_code ignored;
   fs::remove_all(path_, ignored);
+}
+
+void TemporaryFolder::sweep_neighbours_once() const {
+  static std::atomic_flag swept;
+  if (!swept.test_and_set()) sweep(path_.parent_path());
 }
 
 void TemporaryFolder::sweep(const fs::path& parent) {

@@ -51,6 +51,8 @@ class TemporaryFolder {
 
   // Removes this user's temporary folders in `parent` that killed processes left: those unchanged for a day.
   static void sweep(const std::filesystem::path& parent);
+  // Sweeps this one's parent, if no other has done so in this process.
+  void sweep_neighbours_once() const;
 
  private:
   std::filesystem::path path_;

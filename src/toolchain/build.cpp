@@ -61,11 +61,13 @@ struct Job {
   BuildResult result = {};  // its binary is empty until it is done
   std::error_code store_error = {};
   std::size_t effort = 0;
+  bool is_among_many = false;
 };
 
 void build(Job& job, const DiskCache& cache) {
   const auto start = std::chrono::steady_clock::now();
-  job.result.binary = job.compiler->compile(*job.request);
+  job.result.binary =
+      job.is_among_many ? job.compiler->compile_among_many(*job.request) : job.compiler->compile(*job.request);
   const auto time = std::chrono::duration_cast<std::chrono::milliseconds>(std::chrono::steady_clock::now() - start);
   log(LogLevel::Timings, concat("built ", job.request->name, " in ", time.count(), " ms"));
   try {
@@ -107,12 +109,17 @@ std::size_t effort_of(const BuildRequest& request) {
 
 void build_all(std::vector<Job*> jobs, const DiskCache& cache) {
   constexpr std::chrono::seconds kLongestWait{20};
-  for (Job* job : jobs) job->effort = effort_of(*job->request);
+  constexpr std::size_t kFewThreads = 4;
+  const std::size_t threads = std::min(usable_processors(), jobs.size());
+  for (Job* job : jobs) {
+    job->effort = effort_of(*job->request);
+    job->is_among_many = threads > kFewThreads;
+  }
   std::ranges::sort(jobs, std::greater(), &Job::effort);  // so that no long one starts last
-  parallel_for(jobs.size(), usable_processors(), [&](std::size_t k) { build_unless_claimed(*jobs[k], cache); });
+  parallel_for(jobs.size(), threads, [&](std::size_t k) { build_unless_claimed(*jobs[k], cache); });
   std::erase_if(jobs, [](const Job* job) { return !job->result.binary.empty(); });
   const auto deadline = std::chrono::steady_clock::now() + kLongestWait;
-  parallel_for(jobs.size(), usable_processors(), [&](std::size_t k) { await_or_build(*jobs[k], cache, deadline); });
+  parallel_for(jobs.size(), threads, [&](std::size_t k) { await_or_build(*jobs[k], cache, deadline); });
 }
 
 void warn_once(const std::filesystem::path& folder, const std::error_code& error) {

@@ -17,6 +17,9 @@ class KernelCompiler {
 
   // The binary. A failure is a ToolchainError with the compiler's message.
   [[nodiscard]] virtual std::string compile(const BuildRequest& request) const = 0;
+
+  // The same, while many other threads compile too.
+  [[nodiscard]] virtual std::string compile_among_many(const BuildRequest& request) const { return compile(request); }
 };
 
 }  // namespace flyback

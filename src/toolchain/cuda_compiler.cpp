@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
+#include <utility>
 
 #include "support/error.h"
 #include "support/files.h"
+#include "toolchain/nvrtc_process.h"
 
 namespace flyback {
 namespace {
@@ -72,6 +75,11 @@ std::string CudaCompiler::compile(const BuildRequest& request) const {
   std::string output(size, '\0');
   api_.check((request.as_ptx ? api_.get_ptx : api_.get_cubin)(program, output.data()), "give its output");
   return output;
+}
+
+std::string CudaCompiler::compile_among_many(const BuildRequest& request) const {
+  std::optional<std::string> binary = build_in_own_process(request, api_.path, compute_capability_);
+  return binary ? std::move(*binary) : compile(request);
 }
 
 }  // namespace flyback

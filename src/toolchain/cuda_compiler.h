@@ -16,6 +16,7 @@ class CudaCompiler final : public KernelCompiler {
 
   [[nodiscard]] std::string identity() const override;
   [[nodiscard]] std::string compile(const BuildRequest& request) const override;
+  [[nodiscard]] std::string compile_among_many(const BuildRequest& request) const override;
 
  private:
   const NvrtcApi& api_;

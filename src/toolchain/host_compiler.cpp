@@ -7,7 +7,6 @@
 #include <cstdlib>
 #include <filesystem>
 #include <iomanip>
-#include <mutex>
 #include <optional>
 #include <sstream>
 #include <utility>
@@ -113,8 +112,7 @@ std::string HostCompiler::identity() const {
 
 std::string HostCompiler::compile(const BuildRequest& request) const try {
   const TemporaryFolder scratch;
-  static std::once_flag swept;
-  std::call_once(swept, [&] { TemporaryFolder::sweep(scratch.path().parent_path()); });
+  scratch.sweep_neighbours_once();
 
   const fs::path source = scratch.path() / "kernel.cpp";
   const fs::path binary = scratch.path() / "kernel.so";

@@ -33,3 +33,7 @@ foreach(area IN LISTS areas)
   flyback_use_precompiled_header(${area}_test flyback_test_pch)
   add_test(NAME ${area} COMMAND ${area}_test)
 endforeach()
+
+add_dependencies(toolchain_test flyback-nvrtc)
+set_property(SOURCE toolchain/cuda_compiler_test.cpp PROPERTY COMPILE_DEFINITIONS
+             "NVRTC_PROGRAM=\"$<TARGET_FILE:flyback-nvrtc>\"")

@@ -84,6 +84,7 @@ def test_wheel_holds_only_the_package(wheel):
     assert all(name.startswith(("flyback/", "flyback-")) for name in names)
     assert sum(name.startswith("flyback/_core.") and name.endswith(".so") for name in names) == 1
     assert {
+        "flyback/bin/flyback-nvrtc",
         "flyback/bin/flyback-run",
         "flyback/include/dlpack/LICENSE",
         "flyback/include/dlpack/dlpack.h",

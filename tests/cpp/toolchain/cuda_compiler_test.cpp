@@ -9,8 +9,10 @@
 #include "scoped_variable.h"
 #include "support/error.h"
 #include "toolchain/build.h"
+#include "toolchain/cuda_compiler.h"
 #include "toolchain/doctor.h"
 #include "toolchain/nvrtc_api.h"
+#include "toolchain/nvrtc_process.h"
 
 namespace flyback {
 namespace {
@@ -44,6 +46,28 @@ TEST_F(Nvrtc, BuildsAndCachesACubinForEachGpuWithNoHostCompiler) {
       }
     }
   }
+}
+
+TEST_F(Nvrtc, AProcessOfItsOwnBuildsTheSameCode) {
+  set_nvrtc_program(NVRTC_PROGRAM);
+  const std::array headers = {Header{"flyback/value.h", "#define VALUE 1"}, Header{"flyback/empty.h", ""}};
+  BuildRequest request = kernel("*x = VALUE;", "#include \"flyback/value.h\"");
+  request.headers = headers;
+  for (const bool as_ptx : {false, true}) {
+    request.as_ptx = as_ptx;
+    EXPECT_EQ(build_in_own_process(request, nvrtc_api().path, 90), CudaCompiler(nvrtc_api(), 90).compile(request));
+  }
+}
+
+TEST_F(Nvrtc, WhatAProcessFailsToBuildIsBuiltHere) {
+  const CudaCompiler compiler(nvrtc_api(), 90);
+  for (const char* program : {"/no/such/program", "/bin/false", "/bin/true"}) {
+    set_nvrtc_program(program);
+    EXPECT_THAT(compiler.compile_among_many(kernel("*x = 1;")), StartsWith("\177ELF"));
+  }
+  set_nvrtc_program(NVRTC_PROGRAM);
+  EXPECT_THAT([&] { return compiler.compile_among_many(kernel("*x = missing;")); },
+              ThrowsMessage<ToolchainError>(HasSubstr("\"missing\" is undefined")));
 }
 
 TEST_F(Nvrtc, HopperHasItsOwnInstructions) {
