@@ -1,6 +1,7 @@
 #include "runtime/executor.h"
 
 #include <algorithm>
+#include <array>
 #include <list>
 #include <optional>
 #include <utility>
@@ -245,6 +246,13 @@ class Executor::Run {
     frame_->buffers[step.buffer] = {made.owner, made.data};
   }
 
+  void perform(const TakeFromPool& step) {
+    const std::size_t pool = step.device == Device::Cuda ? 1 : 0;
+    std::optional<ScratchMemory>& memory = pools_[pool];
+    if (!memory) memory.emplace(host_, step.device, program_.pool_bytes[pool]);
+    frame_->buffers[step.buffer] = {nullptr, memory->data() + step.offset};
+  }
+
   void perform(const ReuseMemory& step) {
     HeldBuffer& from = frame_->buffers[step.from];
     frame_->buffers[step.buffer] = {std::exchange(from.owner, nullptr), from.data, !step.keeps_tensor};
@@ -387,6 +395,7 @@ class Executor::Run {
   std::unique_ptr<Frame> frame_;
   RunCounts counts_;
   std::optional<ContextScope> context_;
+  std::array<std::optional<ScratchMemory>, 2> pools_;
   std::optional<void*> stream_;  // set while the GPU's context is known to be current
 };
 

@@ -13,6 +13,8 @@ namespace {
 constexpr double kLongKernelElements = 1 << 15;
 constexpr double kLongMatMulProducts = 1 << 18;
 constexpr std::size_t kLongGpuSteps = 8;
+constexpr std::ptrdiff_t kFewestPooled = 16;
+constexpr std::int64_t kPooledBytes = 64;  // of each: a cache line, so that no two threads write to one
 
 double typical_elements(const Layout& layout) {
   double elements = 1;
@@ -112,6 +114,7 @@ class Preparer {
     for (const Guard& guard : guards) {
       if (guard.buffer < 0) program_.size_guards.push_back({slot(guard.value), guard.assumed});
     }
+    has_pool_ = is_pool_worthwhile();
     for (const Step& step : plan_.steps) {
       program_.steps.push_back(std::visit([&](const auto& kind) { return prepare(kind); }, step));
     }
@@ -123,8 +126,27 @@ class Preparer {
   }
 
  private:
+  [[nodiscard]] bool suits_pool(const Allocate& step) const {
+    const Layout& layout = plan_.buffers.at(step.buffer).layout;
+    return !is_host_tensor_[step.buffer] && product(layout.sizes) == 1 && layout.offset == 0;
+  }
+
+  // A host call may change the stream, and memory belongs to the one that it was allocated on.
+  [[nodiscard]] bool is_pool_worthwhile() const {
+    std::ptrdiff_t suited = 0;
+    for (const Step& step : plan_.steps) {
+      if (std::holds_alternative<HostCall>(step)) return false;
+      if (const auto* allocate = std::get_if<Allocate>(&step); allocate != nullptr && suits_pool(*allocate)) ++suited;
+    }
+    return suited >= kFewestPooled;
+  }
+
   ReadyStep prepare(const Allocate& step) {
-    return std::visit([](const auto& kind) -> ReadyStep { return kind; }, allocation(step));
+    const auto own = allocation(step);
+    if (!has_pool_ || !suits_pool(step)) return std::visit([](const auto& kind) -> ReadyStep { return kind; }, own);
+    const Device device = plan_.buffers[step.buffer].device;
+    std::int64_t& taken = program_.pool_bytes[device == Device::Cuda ? 1 : 0];
+    return TakeFromPool{step.buffer, device, std::exchange(taken, taken + kPooledBytes)};
   }
 
   std::variant<AllocateTensor, AllocateBytes> allocation(const Allocate& step) {
@@ -317,6 +339,7 @@ class Preparer {
   std::vector<bool> is_held_;
   std::vector<const Layout*> allocated_as_;  // of the tensor in each buffer, while that is the one that was allocated
   std::size_t gpu_steps_ = 0;
+  bool has_pool_ = false;
 };
 
 }  // namespace

@@ -39,6 +39,13 @@ struct AllocateBytes {
   SizeSlot bytes;  // if there are any elements
 };
 
+// For a single element that the host never sees, in a plan that has many, as an optimizer's step does.
+struct TakeFromPool {
+  int buffer;
+  Device device;
+  std::int64_t offset;
+};
+
 struct ReuseMemory {
   int buffer;
   int from;
@@ -112,7 +119,7 @@ struct ReadyCall {
 };
 
 // The large ones are held by pointer, so that the list of steps stays dense in the cache.
-using ReadyStep = std::variant<AllocateTensor, AllocateBytes, ReuseMemory, Release, CpuLaunch, GpuLaunch,
+using ReadyStep = std::variant<AllocateTensor, AllocateBytes, TakeFromPool, ReuseMemory, Release, CpuLaunch, GpuLaunch,
                                std::unique_ptr<const CpuMatMul>, std::unique_ptr<const GpuMatMul>,
                                std::unique_ptr<const GpuConvolution>, std::unique_ptr<const ReadyCall>>;
 
@@ -141,7 +148,8 @@ struct PreparedPlan {
   std::vector<ReadyOutput> outputs;
   std::vector<int> unreleased;  // the buffers that are still held after the last step
 
-  std::vector<std::size_t> reused_inputs;  // by position
+  std::vector<std::size_t> reused_inputs;       // by position
+  std::array<std::int64_t, 2> pool_bytes = {};  // on the CPU and on the GPU
   bool writes_inputs = false;
   bool gpu_work_is_long = false;
   std::size_t gpu_matmuls = 0;

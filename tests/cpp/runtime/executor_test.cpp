@@ -105,6 +105,13 @@ TEST_F(ExecutorTest, MemoryComesAndGoesInThePlansOrder) {
   EXPECT_THAT(host.events, ElementsAre("allocate 4", "allocate 8", "free 4", "allocate 12", "free 8"));
 }
 
+TEST_F(ExecutorTest, ManySingleElementsShareOneAllocationUnlessTheHostSeesThem) {
+  for (int k = 0; k < 20; ++k) b.release(b.allocate({}));
+  const Executor executor(b.finish({b.allocate({})}));
+  host.run(executor, {});
+  EXPECT_THAT(host.events, ElementsAre("allocate 1344", "allocate 4", "free 1344"));
+}
+
 TEST_F(ExecutorTest, ReusedMemoryGetsAViewOnlyWhenTheHostSeesIt) {
   TensorRef tensor = b.allocate({6});
   for (const Shape& sizes : {Shape{2, 3}, Shape{3, 2}, Shape{3, 2}}) {
