@@ -102,6 +102,9 @@ EpilogueCost cost_of_epilogue(const Kernel& epilogue) {
                                                            : 1;
     cost.loads += instr.kind == InstrKind::Load ? 1 : 0;
   }
+  for (const Access& access : accesses_of(epilogue))
+    cost.streams +=
+        !access.is_write && access.bytes >= 2.0 * static_cast<double>(epilogue.points(false).hint()) ? 1 : 0;
   if (cost.instructions > kMostForFourVectors || cost.loads > 1) cost.vectors_in_flight = 2;
   return cost;
 }

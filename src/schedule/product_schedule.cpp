@@ -26,6 +26,7 @@ constexpr double kMemoryBytesWithRoomLeft = 2700;  // for a second block on each
 constexpr double kMemoryLatency = 1400;            // under load
 constexpr double kInstructions = 190;              // of single threads, on a multiprocessor
 constexpr double kLoadTime = 700;
+constexpr double kStreamsTime = 2700;  // in its place, for several: as in the gradient of SwiGLU
 constexpr double kPromotionTime = 30;
 constexpr double kClusterTime = 400;
 constexpr double kBytesBetweenBlocks = 30;
@@ -96,7 +97,8 @@ class Estimator {
     const double rounds =
         std::ceil(s.loaded_rows * width(s) / (8.0 * 32 * s.finishers * w_.epilogue.vectors_in_flight));
     const double waits = (w_.epilogue.loads > 0 ? rounds : 0) + (w_.epilogue.loads_columns ? 1 : 0);
-    const double finishing = epilogue * (s.finishers > 3 ? 1.4 : 2.2) + waits * kLoadTime / s.resident;
+    const double wait = w_.epilogue.streams > 1 ? kStreamsTime : kLoadTime;
+    const double finishing = epilogue * (s.finishers > 3 ? 1.4 : 2.2) + waits * wait / s.resident;
     const double tile = std::max(own_steps * step + 100 + s.columns + epilogue / 2, finishing);
     const double multiplying = std::max(waves * tile, std::ceil(waves / s.resident) * own_steps * latency);
     const double bytes = static_cast<double>(bytes_of_b() + w_.batches * w_.depth_bytes * w_.rows) + w_.epilogue_bytes;

@@ -15,6 +15,7 @@ inline constexpr int kStepBytes = 128;  // of each row, in one stage
 struct EpilogueCost {
   double instructions = 0;     // for each result, roughly as the GPU counts them; 0 if TMA stores the tile
   int loads = 0;               // that each row waits for
+  int streams = 0;             // those of them that are as large as the product, and so come from memory
   bool loads_columns = false;  // once for each tile
   int vectors_in_flight = 4;   // of a thread
 };
