@@ -16,6 +16,7 @@
 #include "schedule/epilogues.h"
 #include "schedule/fusion.h"
 #include "schedule/hopper_products.h"
+#include "schedule/late_results.h"
 #include "schedule/memory.h"
 #include "schedule/split_reductions.h"
 #include "schedule/stages.h"
@@ -120,9 +121,10 @@ Compiled run_passes(const AtenGraph& aten, const Facts& facts, const CompileOpti
                              : hopper_rules(program, known, options.target, options.templates, options.timed_products));
   compiled.data_bound_nodes = data_bound_nodes(program);
   passes.done("fuse", program);
-  overlap_collectives(program);
   accept_donations(program, aten.donated_inputs);
-  form_combos(program, aten.is_backward);
+  if (aten.is_backward) put_off_large_results(program);
+  overlap_collectives(program);
+  form_combos(program);
   passes.done("form combos", program);
   const std::vector<MemorySteps> memory = plan_memory(program);
   passes.done("plan memory", program);

@@ -135,6 +135,7 @@ class Importer:
             self._graph.add_output(output if is_plain else self._add_constant(output, OPAQUE))
         for position, base in node.meta.get(_torch.VIEWS_OF_INPUTS, {}).items():
             self._graph.mark_view_of_input(position, base)
+        self._graph.versioned_inputs = node.meta.get(_torch.VERSIONED_INPUTS, [])
 
     def _visit_call(self, node: Node) -> None:
         if node.target is operator.getitem:

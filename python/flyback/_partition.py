@@ -9,6 +9,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from flyback import _torch
+from flyback._activations import recompute_activations
 
 aten = torch.ops.aten
 
@@ -37,6 +38,7 @@ def partition(
     images = _images_of(joint)
     with _torch.partitioner_told(views=_VIEWS, recomputed=_RECOMPUTED, fused=_FUSED):
         forward, backward = _torch.min_cut_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
+    recompute_activations(forward, backward, _with_memory_of_their_own(forward, num_fwd_outputs))
     taken = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
     for saved in _overwritten(forward, num_fwd_outputs):
         if saved.name in taken:

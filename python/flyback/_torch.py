@@ -23,7 +23,7 @@ from torch._dynamo.exc import TensorifyScalarRestartAnalysis as RestartWithConst
 from torch._dynamo.symbolic_convert import InstructionTranslator, TensorifyState
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd import graph_compile
-from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
+from torch._functorch._aot_autograd.descriptors import BufferAOTInput, ParamAOTInput, PlainAOTInput, PlainAOTOutput
 from torch._functorch._aot_autograd.functional_utils import from_fun
 from torch._functorch._aot_autograd.runtime_wrappers import CachedAutogradLazyBackwardCompileInfo
 from torch._functorch.aot_autograd import AOT_COUNTER
@@ -65,12 +65,14 @@ __all__ = [
 Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 
 to_copy = torch.ops.aten._to_copy.default
+unsafe_view = torch.ops.aten._unsafe_view.default
 log_softmax = torch.ops.aten._log_softmax.default
 
 # The ops that FX keeps when nothing uses their results.
 kept_when_unused: set[Any] = _side_effectful_functions
 # A key of the output node's metadata: see AtenGraph::views_of_inputs.
 VIEWS_OF_INPUTS = "flyback_views_of_inputs"
+VERSIONED_INPUTS = "flyback_versioned_inputs"  # likewise
 IS_BACKWARD = "flyback_is_backward"  # likewise
 # A key of the metadata of a node that calls a Triton kernel: see eager_storages.
 _EAGER_STORAGES = "flyback_eager_storages"
@@ -89,6 +91,7 @@ def through_aot_autograd(
 ) -> Callable[..., Any]:
     """Turn Dynamo's graph into functional ATen graphs, and hand each to `compiler`."""
     direct: list[CompiledGraph] = []
+    held = held_tensors(gm)
     examples = list(example_inputs)  # only for now, since PyTorch 2.11 keeps the compilers as long as the graph
 
     def compile_forward(aten: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -100,8 +103,10 @@ def through_aot_autograd(
         return compiler(aten, inputs)
 
     def compile_for_inference(aten: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if is_direct := _needs_no_wrappers(aten, held, examples):
+            aten.graph.output_node().meta[VERSIONED_INPUTS] = _versioned_inputs()
         compiled = compile_forward(aten, inputs)
-        if isinstance(compiled, CompiledGraph) and _wrappers_would_idle(aten, examples):
+        if isinstance(compiled, CompiledGraph) and is_direct:
             direct.append(compiled)
         return compiled
 
@@ -117,7 +122,13 @@ def through_aot_autograd(
     with _replaced(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: []):
         wrapped = trace_and_compile(gm, example_inputs)
     examples.clear()
-    return direct[0].call_unboxed if direct else wrapped
+    return functools.partial(direct[0].call_unboxed, *held) if direct else wrapped
+
+
+def held_tensors(gm: GraphModule) -> list[torch.Tensor]:
+    """Those that AOTAutograd passes ahead of the caller's inputs, such as an optimizer's state."""
+    named = [*gm.named_parameters(remove_duplicate=False), *gm.named_buffers(remove_duplicate=False)]
+    return [tensor for _, tensor in named]
 
 
 @contextlib.contextmanager
@@ -151,20 +162,27 @@ def _views_of_inputs(aten: GraphModule) -> dict[int, int]:
     }
 
 
-def _wrappers_would_idle(aten: GraphModule, inputs: Sequence[Any]) -> bool:
-    """Whether AOTAutograd's per-call Python, which costs more than a small plan does, would only pass values along."""
+def _versioned_inputs() -> list[int]:
+    return list(_forward_metadata().mutated_graph_handled_indices_seen_by_autograd)
+
+
+def _needs_no_wrappers(aten: GraphModule, held: Sequence[torch.Tensor], given: Sequence[Any]) -> bool:
+    """Whether AOTAutograd's per-call Python, which costs more than a small plan does, would only raise versions."""
     meta = _forward_metadata()
-    if meta is None:
+    if meta is None or any(isinstance(value, (list, tuple, dict)) for value in given):
         return False
+    inputs = [*held, *given]
     tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
     placeholders = [node.meta.get("desc") for node in aten.graph.find_nodes(op="placeholder")]
     outputs = aten.graph.output_node().meta.get("desc")
     return (
-        placeholders == [PlainAOTInput(index) for index in range(len(inputs))]
+        len(placeholders) == len(inputs)
+        and all(isinstance(desc, (ParamAOTInput, BufferAOTInput)) for desc in placeholders[: len(held)])
+        and placeholders[len(held) :] == [PlainAOTInput(index) for index in range(len(given))]
         and list(outputs or ()) == [PlainAOTOutput(index) for index in range(meta.num_outputs)]
         and all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in tensors)
         and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
-        and not (meta.num_mutated_graph_handled_indices or meta.num_mutated_inp_runtime_indices)
+        and not (meta.num_mutated_inp_runtime_indices or any(inputs[k].is_inference() for k in _versioned_inputs()))
         and not (meta.num_outputs_aliased or meta.num_unsafe_view_outputs or meta.dynamic_outputs)
         and meta.grad_enabled_mutation is None
     )
@@ -194,6 +212,14 @@ def partitioner_told(
         return lists
 
     return _replaced(partitioners, "get_default_op_list", extended)
+
+
+def drop_output(gm: GraphModule, node: Node) -> None:
+    """Of a node that is there once."""
+    output: Any = gm.graph.output_node()
+    kept = [position for position, given in enumerate(output.args[0]) if given is not node]
+    output.meta["desc"] = [output.meta["desc"][position] for position in kept]
+    output.args = (tuple(output.args[0][position] for position in kept),)
 
 
 def backward_compiled_at_once() -> contextlib.AbstractContextManager[Any]:

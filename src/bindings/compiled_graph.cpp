@@ -102,7 +102,7 @@ class CompiledGraph {
   CompiledGraph(AtenGraph& source, int cuda_device, const nb::list& constants, nb::object callee_of,
                 const std::optional<std::string>& target, bool refuse_fallbacks, bool autotune, ReplayMode replay,
                 nb::handle triton, Templates templates)
-      : replay_(replay), cuda_device_(cuda_device) {
+      : replay_(replay), cuda_device_(cuda_device), versioned_inputs_(source.versioned_inputs) {
     CompileOptions options;
     options.refuse_fallbacks = refuse_fallbacks;
     options.templates = templates;
@@ -141,7 +141,14 @@ class CompiledGraph {
     return outputs;
   }
 
-  nb::list call_unboxed(const nb::args& inputs) { return call(nb::list(inputs)); }
+  // In place of AOTAutograd's wrappers, and so only for inputs that Dynamo's guards have passed.
+  nb::list call_unboxed(const nb::args& inputs) {
+    if (!versioned_inputs_.empty()) {
+      TorchHost host(TorchHost::ForKernel{});
+      for (const std::size_t input : versioned_inputs_) host.bump_version(borrowed(nb::handle(inputs[input]).ptr()));
+    }
+    return call(nb::list(inputs));
+  }
 
   [[nodiscard]] bool runnable() const { return runner_ != nullptr; }
   [[nodiscard]] std::int64_t runs() const { return runs_; }
@@ -223,6 +230,7 @@ class CompiledGraph {
 
   ReplayMode replay_;
   int cuda_device_;
+  std::vector<std::size_t> versioned_inputs_;
   Target target_;
   std::shared_ptr<const Compiled> first_;  // for the inputs that the graph was traced with
   std::unique_ptr<Runner> runner_;

@@ -203,6 +203,7 @@ void bind_graph_builder(nb::module_& module) {
       .def_rw("allow_tf32_convolution", &AtenGraph::allow_tf32_convolution)
       .def_rw("may_call_cudnn", &AtenGraph::may_call_cudnn)
       .def_rw("is_backward", &AtenGraph::is_backward)
+      .def_rw("versioned_inputs", &AtenGraph::versioned_inputs)
       .def_rw("deterministic", &AtenGraph::deterministic)
       .def_rw("default_dtype", &AtenGraph::default_dtype)
       .def("add_symbol", add_symbol, "low"_a.none(), "high"_a.none(), "hint"_a)

@@ -21,8 +21,6 @@ namespace {
 
 using Objects = std::span<PyObject*>;
 
-HostValue borrowed(PyObject* object) { return reinterpret_cast<HostValue>(object); }
-
 class LoadedKernel {
  public:
   LoadedKernel(std::shared_ptr<const BundleFile> file, const std::optional<std::string>& device)

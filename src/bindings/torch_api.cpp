@@ -50,7 +50,7 @@ void find_functions(const SharedLibrary& library, TorchApi& api) {
   library.require("_ZN2at8autocast19is_autocast_enabledEN3c1010DeviceTypeE", api.is_autocast_enabled);
   library.require("_ZN2at8autocast20set_autocast_enabledEN3c1010DeviceTypeEb", api.set_autocast_enabled);
   library.find("_ZN2at6native6is_negERKNS_6TensorE", api.is_negated);
-  library.find("_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE", api.bump_version);
+  library.require("_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE", api.bump_version);
   library.find("aoti_record_function_start", api.begin_record);
   library.find("aoti_record_function_end", api.end_record);
   if (api.begin_record != nullptr && api.end_record != nullptr)

@@ -44,9 +44,10 @@ struct TorchApi {
   bool (*is_autocast_enabled)(std::int8_t device_type) = nullptr;
   void (*set_autocast_enabled)(std::int8_t device_type, bool enabled) = nullptr;
 
-  // Only loaded kernels need these, so they may be null: see required().
-  bool (*is_negated)(Tensor tensor) = nullptr;
   void (*bump_version)(Tensor tensor) = nullptr;  // throws for an inference tensor, outside inference mode
+
+  // Only loaded kernels need it, so it may be null: see required().
+  bool (*is_negated)(Tensor tensor) = nullptr;
 
   // The first is null if this PyTorch lacks any.
   bool (*is_profiling)() = nullptr;

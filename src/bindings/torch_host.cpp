@@ -164,9 +164,8 @@ bool TorchHost::is_negated(HostValue tensor) {
 }
 
 void TorchHost::bump_version(HostValue tensor) {
-  const auto bump = TorchApi::required(api_.bump_version, "bump_version");
   try {
-    bump(Handle(*this, tensor));
+    api_.bump_version(Handle(*this, tensor));
   } catch (const std::exception& error) {
     const std::string message = error.what();  // a backtrace follows its first line
     throw InputError(message.substr(0, message.find('\n')));

@@ -17,6 +17,7 @@ using Callees = std::vector<std::unique_ptr<const HostCallable>>;
 
 // A Python object as a HostValue. The reference passes with it.
 inline HostValue to_host_value(nb::object object) { return reinterpret_cast<HostValue>(object.release().ptr()); }
+inline HostValue borrowed(PyObject* object) { return reinterpret_cast<HostValue>(object); }
 
 // Serves one call, on a thread that holds the GIL. It lets go of the GIL for long work, and takes it back only when it
 // next needs Python or is destroyed.
@@ -42,7 +43,7 @@ class TorchHost final : public Host {
   [[nodiscard]] int cuda_device() const { return cuda_device_; }
   void use_gpu(int ordinal);  // only while it has none
 
-  // Each takes a value that read_tensor() has accepted.
+  // Each takes a tensor.
   bool is_negated(HostValue tensor);
   void bump_version(HostValue tensor);
 

@@ -67,6 +67,8 @@ struct AtenGraph {
   // By position, the outputs that eager gives as views of an input, and that input. Where the graph changes the input,
   // they are traced as views of its new value. PyTorch takes only their layout, offset included, and makes them anew.
   std::map<std::size_t, std::size_t> views_of_inputs;
+  // By position, the inputs that it changes, of which autograd must be told.
+  std::vector<std::size_t> versioned_inputs;
 
   // For a bundle, where no PyTorch will be there to run an op.
   bool standalone = false;

@@ -106,12 +106,12 @@ class MemoryProfile {
 // earlier group, or that group moves down to it.
 class Combiner {
  public:
-  Combiner(Program& program, bool frees_inputs)
+  explicit Combiner(Program& program)
       : program_(program),
         owners_(owners_of_memory(program)),
         groups_(program.tasks.size()),
         memories_(program.buffers.size()) {
-    find_uses(frees_inputs);
+    find_uses();
   }
 
   void run() {
@@ -165,7 +165,7 @@ class Combiner {
     bool has_large_part = false;
   };
 
-  void find_uses(bool frees_inputs) {
+  void find_uses() {
     const auto touch = [&](int& buffer, int task) {
       buffer = owners_[buffer];
       Memory& memory = memories_[buffer];
@@ -184,10 +184,9 @@ class Combiner {
     std::vector<MemoryProfile::Stretch> lives;
     for (std::size_t buffer = 0; buffer < memories_.size(); ++buffer) {
       Memory& memory = memories_[buffer];
-      const bool is_input = program_.buffers[buffer].source == ProgramBuffer::Source::Input;
-      if (memory.first < 0 || (is_input && !frees_inputs)) continue;
-      if (is_input) memory.first = 0;
-      memory.bytes = typical_bytes(program_.buffers[buffer]);
+      if (memory.first < 0) continue;
+      if (program_.buffers[buffer].is_saved) memory.first = 0;
+      memory.bytes = bytes_to_free(program_.buffers[buffer]);
       lives.push_back({memory.first, memory.last, memory.bytes});
     }
     profile_ = MemoryProfile(lives, groups_.size());
@@ -343,6 +342,6 @@ class Combiner {
 
 }  // namespace
 
-void form_combos(Program& program, bool frees_inputs) { Combiner(program, frees_inputs).run(); }
+void form_combos(Program& program) { Combiner(program).run(); }
 
 }  // namespace flyback

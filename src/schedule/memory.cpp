@@ -10,7 +10,7 @@ using Source = ProgramBuffer::Source;
 
 // A dead buffer waits this many steps for a taker, which keeps planning linear.
 constexpr int kLongestWait = 64;
-// Reuse saves a trip to the allocator, which is worth this share of the peak.
+// Reuse saves a trip to the allocator, which is worth this share of what the peak adds to both ends of the run.
 constexpr double kPeakSlack = 0.02;
 // An output's address changes from call to call. A small one on a GPU gets memory of its own, or every step that had
 // used its memory before would change too, and could not be replayed.
@@ -150,14 +150,15 @@ class MemoryPlanner {
     std::vector<std::vector<int>> dying(live.size());
     for (int buffer = 0; buffer < std::ssize(lives_); ++buffer) {
       const Life& life = lives_[buffer];
-      if (life.first < 0 || about(buffer).source == Source::Input) continue;
-      live[life.first] += bytes(buffer);
+      if (life.first < 0 || (about(buffer).source == Source::Input && !about(buffer).is_saved)) continue;
+      live[about(buffer).is_saved ? 0 : life.first] += bytes(buffer);
       live[life.heir >= 0 ? life.last : life.last + 1] -= bytes(buffer);
       if (can_take(buffer, life.first)) born[life.first].push_back(buffer);
       if (can_give(buffer)) dying[life.last].push_back(buffer);
     }
     for (std::size_t t = 1; t < live.size(); ++t) live[t] += live[t - 1];
-    const double limit = std::ranges::max(live) * (1 + kPeakSlack);
+    const double peak = std::ranges::max(live);
+    const double limit = peak + kPeakSlack * (peak - std::max(live[0], live[end_]));
 
     for (int t = 0; t < end_; ++t) {
       for (const int taker : born[t]) {
@@ -196,6 +197,7 @@ void accept_donations(Program& program, const std::vector<std::size_t>& inputs) 
   double all = 0;
   for (const std::size_t input : inputs) all += typical_bytes(buffer(input));
   for (const std::size_t input : inputs) {
+    buffer(input).is_saved = true;
     buffer(input).is_donated = typical_bytes(buffer(input)) >= std::max(all * kLeastShare, kFewestBytes);
   }
 }
@@ -204,6 +206,10 @@ std::vector<int> owners_of_memory(Program& program) { return MemoryPlanner(progr
 
 double typical_bytes(const Buffer& buffer) {
   return static_cast<double>(product(buffer.layout.sizes).hint()) * bytes_of(buffer.dtype);
+}
+
+double bytes_to_free(const ProgramBuffer& buffer) {
+  return buffer.source == Source::Input && !buffer.is_saved ? 0 : typical_bytes(buffer);
 }
 
 }  // namespace flyback

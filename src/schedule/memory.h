@@ -18,7 +18,7 @@ struct MemorySteps {
 // The parts of a combo count as one step: all that they use is held from before the first until after the last.
 std::vector<MemorySteps> plan_memory(Program& program);
 
-// Lets kernels write over the larger of these inputs. Each costs a run a look at who else holds it.
+// Marks these inputs as saved, and lets kernels write over the larger. Each costs a run a look at who else holds it.
 void accept_donations(Program& program, const std::vector<std::size_t>& inputs);
 
 // For each buffer, the first to hold its memory if kernels write in place wherever they can; most are their own.
@@ -26,5 +26,7 @@ std::vector<int> owners_of_memory(Program& program);
 
 // By the hints.
 double typical_bytes(const Buffer& buffer);
+// The same, but 0 for an input that stays with the caller.
+double bytes_to_free(const ProgramBuffer& buffer);
 
 }  // namespace flyback

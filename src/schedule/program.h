@@ -22,7 +22,8 @@ struct ProgramBuffer : Buffer {
   };
   Source source = Source::Allocated;
   bool escapes = false;        // an output or a fallback's operand: others may hold on to it
-  bool is_donated = false;     // an input that a kernel may write over
+  bool is_saved = false;       // an input that only the plan is expected to hold, so its last use frees it
+  bool is_donated = false;     // one of those that a kernel may write over
   std::vector<int> may_alias;  // the operands, and the inputs behind them, whose memory a fallback's result may share
 };
 

@@ -155,5 +155,14 @@ def test_a_plain_inference_call_runs_no_python_below_dynamo():
         return [name for name in seen if name.endswith("runtime_wrappers.py") or "/flyback/_" in name]
 
     assert files_run_by(lambda x: x + 1, torch.ones(3)) == []
-    # PyTorch has to count this write in the input's version.
-    assert files_run_by(lambda x: x.add_(1) * 2, torch.ones(3)) != []
+    assert files_run_by(lambda x: x.add_(1) * 2, torch.ones(3)) == []
+    assert files_run_by(lambda x: x[1:], torch.ones(3)) != []  # PyTorch makes the view
+
+
+def test_such_a_call_may_write_to_a_tensor_from_inference_mode():
+    run = torch.compile(lambda x: x.add_(1) * 2, backend="flyback")
+    run(torch.ones(3))
+    with torch.inference_mode():
+        x = torch.ones(3)
+        assert run(x).tolist() == [4] * 3
+    assert x.tolist() == [2] * 3

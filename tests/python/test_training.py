@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import json
 import os
 import weakref
@@ -87,6 +88,31 @@ def spelt_out_rms_norm(x, gain, bias):
     return gain * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)) + bias
 
 
+def gelu(x):
+    return F.gelu(x)
+
+
+def spelt_out_gelu(x):
+    return 0.5 * x * (1 + torch.tanh(0.8 * (x + 0.04 * x.pow(3))))
+
+
+def gated(x):
+    gate, value = x.chunk(2, -1)
+    return F.silu(gate) * value
+
+
+def relu(x):
+    return x.relu()
+
+
+def peak_bytes(call, device):
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+        call()
+    events = sorted(trace.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    changes = [it.nbytes() for it in events if it.name() == "[memory]" and it.device_type().name.lower() == device]
+    return max(itertools.accumulate(changes))
+
+
 def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
 
@@ -154,6 +180,32 @@ class TestTraining:
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):
             compiled(fn)(x)
         assert 0 < max(saved) < x.numel()
+
+    @parametrize("activation", [gelu, spelt_out_gelu, gated, relu], name_fn=lambda it: it.__name__)
+    @parametrize("dynamic", [False, True])
+    def test_an_activations_input_or_result_is_saved_but_not_both(self, device, activation, dynamic):
+        fn = lambda x, up, down: activation(x @ up) @ down
+        wide = 2048 if activation is gated else 1024
+        arguments = leaves(device, (2, 600, 8), (8, wide), (1024, 8))
+        assert_compiles(fn, *arguments, grad=True, dynamic=dynamic)
+        saved = {}
+        note = lambda t: saved.update({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes()}) or t
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
+            compiled(fn, dynamic=dynamic)(*arguments)
+        assert sum(saved.values()) == pytest.approx(1200 * wide * 4, rel=0.1)
+
+    def test_weights_gradients_come_last_where_that_lowers_the_peak(self, device):
+        def fn(u, v, *weights):
+            x = (u @ v).sin().view(8, -1, 1024).mean(1)
+            for weight in weights:
+                x = (x @ weight / 32).sin()
+            return x.sum()
+
+        arguments = leaves(device, (2048, 8), (8, 1024), *[(1024, 1024)] * 4)
+        assert_compiles(fn, *arguments, grad=True)
+        run = compiled(fn)
+        peaks = [peak_bytes(lambda: torch.autograd.grad(run(*arguments), arguments), device) for _ in range(4)]
+        assert 16 << 20 < peaks[-1] < 18 << 20  # with no room for the first product's 8 MiB
 
     def test_a_saved_tensor_is_written_over_unless_the_graph_is_kept(self, device):
         fn = lambda x, w: (x @ w).sin()

@@ -40,6 +40,18 @@ miss = functools.partial(expecting, hits=0, traces=1)
 hit = functools.partial(expecting, hits=1, traces=0)
 
 
+def test_autograd_learns_of_a_write_to_an_input():
+    fn = lambda y, x: x.add_(y) * 2
+    for outcome in miss, hit:
+        x, y, weight = torch.ones(4), torch.ones(4), torch.ones(4, requires_grad=True)
+        from_x, from_y = ((weight * saved).sum() for saved in (x, y))
+        with outcome():
+            assert afresh(fn)(y, x).tolist() == [4] * 4
+        from_y.backward()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            from_x.backward()
+
+
 def test_another_process_hits_and_builds_nothing():
     script = """
 import torch, flyback

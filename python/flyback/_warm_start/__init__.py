@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 from flyback import _core, _torch
 from flyback._compile import compile_graph, compile_imported
 from flyback._options import Options
-from flyback._warm_start.key import UncacheableError, held_tensors, key_of
+from flyback._warm_start.key import UncacheableError, key_of
 from flyback._warm_start.recording import Recording, dumps, loads, record
 
 Function = Callable[..., Any]
@@ -48,7 +48,7 @@ def compile_or_load(
     if entry.forward is None:
         raise _torch.RestartWithConstantFloats
     _core.count_graph_cache_hit()
-    return _revive(entry.forward, entry, held_tensors(gm), options)
+    return _revive(entry.forward, entry, _torch.held_tensors(gm), options)
 
 
 def _load(key: str) -> _Entry | None:
@@ -66,7 +66,7 @@ def _load(key: str) -> _Entry | None:
 def _revive(recording: Recording, entry: _Entry, held: list[torch.Tensor], options: Options) -> Function:
     forward = compile_imported(recording.replay(), options, None)
     if entry.wrapping is None:
-        return forward.call_unboxed
+        return functools.partial(forward.call_unboxed, *held)
 
     @functools.cache
     def compiled_backward() -> _core.CompiledGraph:
@@ -104,7 +104,7 @@ def _trace_and_store(key: str, options: Options, trace: Callable[[_torch.Compile
             store()
         raise
     with _failure_logged():
-        if getattr(result, "__self__", None) is not forward[0]:
+        if getattr(result, "func", None) != forward[0].call_unboxed:
             ((entry.wrapping, backward),) = (describe() for describe in wrappings)
             with torch.no_grad(), _torch.autocast_disabled():  # as AOTAutograd compiles it
                 entry.backward = dumps(record(*backward)[1]) if backward else None

@@ -51,16 +51,10 @@ def _own_identity() -> str:
 _IDENTITY = _own_identity()  # now, since the files may be replaced while this process runs
 
 
-def held_tensors(gm: GraphModule) -> list[torch.Tensor]:
-    """Those that AOTAutograd passes ahead of the caller's inputs, such as an optimizer's state."""
-    named = [*gm.named_parameters(remove_duplicate=False), *gm.named_buffers(remove_duplicate=False)]
-    return [tensor for _, tensor in named]
-
-
 def key_of(gm: GraphModule, inputs: Sequence[Any], options: Options) -> str:
     if reason := _torch.what_else_steers_tracing():
         raise UncacheableError(reason)
-    held = held_tensors(gm)
+    held = _torch.held_tensors(gm)
     lines = [*_describe_graph(gm, {id(tensor): position for position, tensor in enumerate(held)})]
     traced = [node.meta.get("example_value") for node in gm.graph.find_nodes(op="placeholder")]
     inputs = [*held, *inputs]

@@ -83,7 +83,10 @@ class Cutter {
   static std::int64_t spare_over(std::int64_t peak) { return std::max(kSpareBytes, peak / 100 * kSparePercent); }
 
   [[nodiscard]] std::vector<Stretch> cut_with(std::int64_t spare) const {
-    const std::int64_t limit_without_inputs = peak_without_inputs_ + spare_over(peak_without_inputs_ + input_bytes_);
+    // What the span leaves behind earns no spare, since a backward pass has its peak at the end.
+    const std::int64_t results = std::max<std::int64_t>(at(span_.end).live_with_inputs, 0);
+    const std::int64_t limit_without_inputs =
+        peak_without_inputs_ + spare_over(peak_without_inputs_ + input_bytes_ - results);
     std::vector<Stretch> stretches;
     for (std::size_t begin = span_.begin; begin < span_.end;) {
       const std::int64_t room = std::min(peak_with_inputs_ + spare - at(begin).live_with_inputs,

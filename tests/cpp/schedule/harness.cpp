@@ -212,7 +212,7 @@ Scheduled check_passes(const Graph& graph, const std::vector<Symbols>& runs) {
   check("split_reductions");
   fuse(program);
   check("fuse");
-  form_combos(program, false);
+  form_combos(program);
   check("form_combos");
   scheduled.memory = plan_memory(program);
   check("plan_memory");

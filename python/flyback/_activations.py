@@ -1,0 +1,83 @@
+"""Has the backward compute an activation function's result again, where it keeps that function's input anyway.
+
+PyTorch's partitioner saves both, since a matrix product needs the result in memory. But the function's own gradient
+reads the same input, so the result costs only its write.
+"""
+
+import operator
+from collections.abc import Iterable
+
+import torch
+from torch.fx import GraphModule, Node
+
+from flyback import _torch
+
+_FEWEST_BYTES = 4 << 20
+_MOST_OPS = 24
+_MOST_INPUTS = 2  # of the result's size, as a gate has
+
+
+def recompute_activations(forward: GraphModule, backward: GraphModule, candidates: Iterable[Node]) -> None:
+    """The candidates are saved tensors with memory of their own."""
+    known = {node.name: node for node in backward.graph.nodes}
+    taken = {node.name for node in backward.graph.find_nodes(op="placeholder")}
+    for saved in candidates:
+        if saved.name in taken and (recipe := _recipe(saved, taken)):
+            taken.remove(saved.name)
+            _follow(recipe, known)
+            _torch.drop_output(forward, saved)
+
+
+def _bytes(node: Node) -> int:
+    traced = node.meta.get("val")
+    return (_torch.as_traced(traced.numel()) or 0) * traced.element_size() if isinstance(traced, torch.Tensor) else 0
+
+
+def _is_cheap(node: Node) -> bool:
+    op = node.target
+    if node.op != "call_function" or "recompute" in node.meta:  # a checkpoint's policy has spoken
+        return False
+    if not isinstance(op, _torch.OpOverload):
+        return op is operator.getitem
+    if op is _torch.to_copy:
+        return bool(node.meta["val"].device == node.all_input_nodes[0].meta["val"].device)
+    is_pure = op.namespace == "aten" and torch.Tag.nondeterministic_seeded not in op.tags
+    return is_pure and (op.is_view or op is _torch.unsafe_view or torch.Tag.pointwise in op.tags)
+
+
+def _recipe(result: Node, taken: set[str]) -> list[Node] | None:
+    """The nodes that lead to the result from other saved activations, in order."""
+    steps: dict[Node, None] = {}
+    sources: set[Node] = set()
+
+    def visit(node: Node, depth: int) -> bool:
+        if node is not result and node.name in taken:
+            sources.add(node)
+            return node.op != "placeholder" or not isinstance(node.meta.get("val"), torch.Tensor)
+        if node not in steps:
+            if depth > _MOST_OPS or not _is_cheap(node) or not all(visit(it, depth + 1) for it in node.all_input_nodes):
+                return False
+            steps[node] = None
+        return len(steps) <= _MOST_OPS
+
+    size = _bytes(result)
+    is_worthwhile = (
+        size >= _FEWEST_BYTES and visit(result, 0) and size <= sum(map(_bytes, sources)) <= _MOST_INPUTS * size
+    )
+    return list(steps) if is_worthwhile else None
+
+
+def _follow(recipe: list[Node], known: dict[str, Node]) -> None:
+    """A step that the backward already takes is shared, and moves up if it came later."""
+    given = known.pop(recipe[-1].name)
+    graph = given.graph
+    places = {node: place for place, node in enumerate(graph.nodes)}
+    first_user = min(given.users, key=places.__getitem__)
+    for step in recipe:
+        if step.name not in known:
+            with graph.inserting_before(first_user):
+                known[step.name] = graph.node_copy(step, lambda source: known[source.name])
+        elif places[known[step.name]] > places[first_user]:
+            first_user.prepend(known[step.name])
+    given.replace_all_uses_with(known[recipe[-1].name])
+    graph.erase_node(given)
