@@ -60,5 +60,5 @@ def draw(devices: dict[str, Rows], path: Path) -> None:
         grid = figure.subplots(2, len(devices), squeeze=False, height_ratios=heights)
         for (title, rows), (upper, lower) in zip(devices.items(), grid.T, strict=True):
             _draw_speed(upper, title, rows)
-            _draw_compile_time(lower, title, rows)
+            _draw_compile_time(lower, title, results.compiles(rows))
         figure.savefig(path, metadata={"Date": None})

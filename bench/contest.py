@@ -261,6 +261,7 @@ class Contest:
         self._ask([entry for entry in entries if entry.backend in ("flyback", backends.TRITON)], "count", vital=False)
         self._ask(entries, "memory", vital=False)
         self._ask([entry for entry in entries if entry.backend == "flyback"], "time_update", vital=False)
+        self._ask(entries, "rest", vital=False)
 
     def _profile(self, entries: list[_Entry]) -> None:
         self._ask(entries, "profile", builds=True, vital=False)

@@ -26,11 +26,13 @@ def _load(folder: Path) -> tuple[dict[str, Rows], dict[str, Graphs]]:
     rows: dict[str, Rows] = {}
     graphs: dict[str, Graphs] = {}
     for path in sorted(folder.glob("*.json")):
-        if path.name.startswith(("bundles-", "templates-", "training-", "triton-")):
+        if path.name.startswith(("bundles-", "compile-", "templates-", "training-", "triton-")):
             continue
         content = json.loads(path.read_text())
         kind, into = ("graphs", graphs) if "graphs" in content else ("rows", rows)
         into.setdefault(content["device"], {}).update(content[kind])
+    for device, measured in rows.items():
+        rows[device] = results.with_lone_compiles(measured, results.read(folder / f"compile-{device}.json", device))
     order = workloads.models_on("cuda") + workloads.KERNELS + workloads.SWEEP + workloads.GENERATE
     ordered = {d: {name: rows[d][name] for name in order if name in rows[d]} | rows[d] for d in _TITLES if d in rows}
     return ordered, graphs
@@ -56,8 +58,9 @@ def _device_section(device: str, rows: Rows) -> list[str]:
     blocks = [f"## {_TITLES[device]}", _machines(rows), tables.markdown(targets.on_device(device, rows))]
     for title, text in [
         ("Failures", "\n".join(f"- {p}" for name, row in rows.items() for p in tables.problems(name, row))),
-        ("Compile time", tables.compile_time(rows)),
-        ("Warm first call", tables.warm_start(rows)),
+        ("Compile time", tables.compile_time(results.compiles(rows))),
+        ("Compile time under `max-autotune`", tables.tuned_compile_time(rows)),
+        ("Warm first call", tables.warm_start(results.compiles(rows))),
         ("`generate` from cold", tables.generation(rows)),
         ("Time per call", tables.speed(rows)),
         ("`tiny_call` above a backend that does nothing", _overheads(rows)),

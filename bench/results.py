@@ -42,6 +42,15 @@ def peers(row: Row | None) -> dict[str, dict[str, Any]]:
     }
 
 
+def with_lone_compiles(rows: Rows, alone: Rows) -> Rows:
+    """Runs of every mode compile several models at once. Default compiles are read from `alone`, where it has them."""
+    return {name: row | {"compiles": alone[name]} if name in alone else row for name, row in rows.items()}
+
+
+def compiles(rows: Rows) -> Rows:
+    return {name: row.get("compiles", row) for name, row in rows.items()}
+
+
 def figure(row: Row, backend: str, key: str) -> float | None:
     value: float | None = row["backends"].get(backend, {}).get(key)
     return value

@@ -138,6 +138,7 @@ def main() -> int:
         ("Least bytes over time", tables.bandwidth),
         ("Kernel time (launches)", tables.gpu_work),
         ("Compile time", tables.compile_time),
+        ("Compile time under max-autotune", tables.tuned_compile_time),
         ("Warm first call", tables.warm_start),
         ("generate from cold", tables.generation),
         ("Time per call", tables.speed),

@@ -44,7 +44,7 @@ class Station:
     def describe(self, _name: str, _backend: str) -> Figures:
         return {"machine": probes.describe_machine(self._device), "copy_bytes_per_s": probes.copy_rate(self._device)}
 
-    def load(self, name: str, _backend: str) -> Figures:
+    def load(self, name: str, backend: str) -> Figures:
         """Builds the workload and runs it in eager, which also pays for the start-up of PyTorch's libraries."""
         if name != self._name:
             if self._name:
@@ -57,8 +57,12 @@ class Station:
             self._work = workloads.build(name, self._device)
             self._want = [output.detach() for output in tree_leaves(self._bind("eager")())]
             self._name = name
-            if self._device == "cuda" and workloads.trains(name):
-                torch.cuda.empty_cache()  # several workers must fit
+        return self.rest(name, backend)
+
+    def rest(self, name: str, _backend: str) -> Figures:
+        """Gives back the memory of a training step, since several workers must fit."""
+        if self._device == "cuda" and workloads.trains(name):
+            torch.cuda.empty_cache()
         return {}
 
     def fill_caches(self, name: str, backend: str) -> Figures:
@@ -100,6 +104,7 @@ class Station:
         for _ in range(4 if self._device == "cuda" else 1):
             error = max(error, self._check(call(), backend))
         self._calls[backend] = call
+        self.rest(name, backend)
         figures: Figures = {"first_s": round(first_s, 3), "relative_error": error}
         if backend == backends.WARM:
             figures["graph_cache_hits"] = importlib.import_module("flyback").stats()["graph_cache_hits"]

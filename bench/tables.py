@@ -54,18 +54,31 @@ def speed(rows: Rows) -> str:
 
 
 def compile_time(rows: Rows) -> str:
-    compilers = [backend for backend in _backends(rows) if backend not in ("eager", "aot_eager", "nothing")]
+    others = "eager", "aot_eager", "nothing", backends.MAX_AUTOTUNE, backends.TUNED
+    compilers = [backend for backend in _backends(rows) if backend not in others]
     return markdown(
         [
             {"model": name}
             | {f"{b} first s": show(figure(row, b, "first_s")) for b in ["aot_eager", *compilers]}
             | {f"{b} own s": show(results.compile_seconds(row, b)) for b in compilers}
             | {"own share": show(results.compile_share(row)), "first share": show(results.share(row, "first_s"))}
-            | {"max-autotune own share": show(results.tuned_compile_share(row))}
             | {"Triton own share": show(results.compile_share(row, backends.TRITON))}
             | {"jobs": str(row["jobs"])}
             for name, row in rows.items()
             if workloads.is_model(name) and any("first_s" in figures for figures in row["backends"].values())
+        ]
+    )
+
+
+def tuned_compile_time(rows: Rows) -> str:
+    sides = {"inductor": backends.MAX_AUTOTUNE, "flyback": backends.TUNED}
+    return markdown(
+        [
+            {"model": name}
+            | {f"{side} own s": show(results.compile_seconds(row, backend)) for side, backend in sides.items()}
+            | {"own share": show(results.tuned_compile_share(row), "{:.3f}"), "jobs": str(row["jobs"])}
+            for name, row in rows.items()
+            if workloads.is_model(name) and backends.TUNED in row["backends"]
         ]
     )
 

@@ -114,13 +114,16 @@ def on_device(device: str, rows: Rows) -> list[Record]:
     def most(what: str, names: list[str], measure: Callable[[Row], float | None], bound: float) -> Record:
         return each(what, values_of(rows, names, measure), bound, at_most=True)
 
+    def of_compiles(what: str, measure: Callable[[Row], float | None], bound: float) -> Record:
+        return each(what, values_of(results.compiles(rows), models, measure), bound, at_most=True)
+
     models = workloads.models_on(device)
     generate_share, peak_share = (functools.partial(results.share, key=key) for key in ("generate_s", "peak_bytes"))
     return [
         *(_on_gpu(rows) if device == "cuda" else _on_cpu(rows)),
         most("`generate` from cold, share of Inductor's time", workloads.GENERATE, generate_share, 0.5),
-        most("Compile time of each model, share of Inductor's", models, results.compile_share, 0.1),
-        most('Warm first call of each model, over that of `backend="eager"`', models, results.warm_share, 1.2),
+        of_compiles("Compile time of each model, share of Inductor's", results.compile_share, 0.1),
+        of_compiles('Warm first call of each model, over that of `backend="eager"`', results.warm_share, 1.2),
         most("`tiny_call` above a backend that does nothing, share of Inductor's", ["tiny_call"], _overhead_share, 0.5),
         most("Peak memory, share of Inductor's", workloads.KERNELS + models, peak_share, 1.05),
         most("Models' peak memory above weights and inputs, share of Inductor's", models, results.share_above, 1.05),
