@@ -5,7 +5,6 @@ reads the same input, so the result costs only its write.
 """
 
 import operator
-from collections.abc import Iterable
 
 import torch
 from torch.fx import GraphModule, Node
@@ -17,15 +16,17 @@ _MOST_OPS = 24
 _MOST_INPUTS = 2  # of the result's size, as a gate has
 
 
-def recompute_activations(forward: GraphModule, backward: GraphModule, candidates: Iterable[Node]) -> None:
-    """The candidates are saved tensors with memory of their own."""
+def recompute_activations(forward: GraphModule, backward: GraphModule, candidates: list[Node]) -> None:
+    """The candidates are saved tensors with memory of their own, which no caller can write to."""
     known = {node.name: node for node in backward.graph.nodes}
     taken = {node.name for node in backward.graph.find_nodes(op="placeholder")}
+    private = set(candidates)
     for saved in candidates:
-        if saved.name in taken and (recipe := _recipe(saved, taken)):
+        if saved.name in taken and (recipe := _recipe(saved, taken, private)):
             taken.remove(saved.name)
             _follow(recipe, known)
-            _torch.drop_output(forward, saved)
+            place = _torch.pytree.arg_tree_leaves(*forward.graph.output_node().args).index(saved)
+            _torch.replace_outputs(forward, slice(place, place + 1), [])
 
 
 def _bytes(node: Node) -> int:
@@ -45,7 +46,7 @@ def _is_cheap(node: Node) -> bool:
     return is_pure and (op.is_view or op is _torch.unsafe_view or torch.Tag.pointwise in op.tags)
 
 
-def _recipe(result: Node, taken: set[str]) -> list[Node] | None:
+def _recipe(result: Node, taken: set[str], private: set[Node]) -> list[Node] | None:
     """The nodes that lead to the result from other saved activations, in order."""
     steps: dict[Node, None] = {}
     sources: set[Node] = set()
@@ -53,7 +54,7 @@ def _recipe(result: Node, taken: set[str]) -> list[Node] | None:
     def visit(node: Node, depth: int) -> bool:
         if node is not result and node.name in taken:
             sources.add(node)
-            return node.op != "placeholder" or not isinstance(node.meta.get("val"), torch.Tensor)
+            return node in private or not isinstance(node.meta.get("val"), torch.Tensor)
         if node not in steps:
             if depth > _MOST_OPS or not _is_cheap(node) or not all(visit(it, depth + 1) for it in node.all_input_nodes):
                 return False

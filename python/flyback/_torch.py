@@ -214,12 +214,18 @@ def partitioner_told(
     return _replaced(partitioners, "get_default_op_list", extended)
 
 
-def drop_output(gm: GraphModule, node: Node) -> None:
-    """Of a node that is there once."""
-    output: Any = gm.graph.output_node()
-    kept = [position for position, given in enumerate(output.args[0]) if given is not node]
-    output.meta["desc"] = [output.meta["desc"][position] for position in kept]
-    output.args = (tuple(output.args[0][position] for position in kept),)
+def replace_outputs(gm: GraphModule, places: slice, nodes: list[Node]) -> None:
+    if places.start == places.stop and not nodes:
+        return
+    output = gm.graph.output_node()
+    values = pytree.arg_tree_leaves(*output.args)
+    values[places] = nodes
+    output.args = (tuple(values),)
+    if "desc" in output.meta:  # which is lost if a checkpoint draws random numbers
+        descriptions = pytree.arg_tree_leaves(output.meta["desc"])
+        descriptions[places] = [None] * len(nodes)
+        output.meta["desc"] = descriptions
+    gm.recompile()
 
 
 def backward_compiled_at_once() -> contextlib.AbstractContextManager[Any]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from flyback import _partition, _torch
 
@@ -45,21 +45,7 @@ def _with_draws(
     """The forward graph's unused draws pass through the partitioner as outputs."""
     unused = [it for it in joint.graph.nodes if it.target in _DRAWS and not it.users and not _torch.is_backward(it)]
     own = num_fwd_outputs
-    _replace_outputs(joint, slice(own, own), unused)
+    _torch.replace_outputs(joint, slice(own, own), unused)
     forward, backward = _partition.partition(joint, inputs, num_fwd_outputs=own + len(unused), **options)
-    _replace_outputs(forward, slice(own, own + len(unused)), [])
+    _torch.replace_outputs(forward, slice(own, own + len(unused)), [])
     return forward, backward
-
-
-def _replace_outputs(gm: GraphModule, places: slice, nodes: list[Node]) -> None:
-    if places.start == places.stop and not nodes:
-        return
-    output = gm.graph.output_node()
-    values = _torch.pytree.arg_tree_leaves(*output.args)
-    values[places] = nodes
-    output.args = (tuple(values),)
-    if "desc" in output.meta:
-        descriptions = _torch.pytree.arg_tree_leaves(output.meta["desc"])
-        descriptions[places] = [None] * len(nodes)
-        output.meta["desc"] = descriptions
-    gm.recompile()

@@ -194,6 +194,25 @@ class TestTraining:
             compiled(fn, dynamic=dynamic)(*arguments)
         assert sum(saved.values()) == pytest.approx(1200 * wide * 4, rel=0.1)
 
+    def test_an_activation_beside_a_checkpoint_that_draws(self, device):
+        fn = lambda x, up, down: checkpoint(F.dropout, F.gelu(x @ up) @ down, use_reentrant=False).square().mean()
+        arguments, gradients = leaves(device, (1200, 8), (8, 1024), (1024, 8)), []
+        for run in fn, compiled(fn):
+            torch.manual_seed(0)
+            gradients.append(torch.autograd.grad(run(*arguments), arguments))
+        torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+
+    def test_an_activation_is_not_recomputed_from_what_the_caller_may_write_to(self, device):
+        def fn(x, up, down):
+            hidden = x @ up
+            return F.gelu(hidden) @ down, hidden[0]
+
+        x, up, down = leaves(device, (2, 600, 8), (8, 1024), (1024, 8))
+        (expected,) = torch.autograd.grad(fn(x, up, down)[0].sum(), down)
+        result, part = compiled(fn)(x, up, down)
+        part.detach().mul_(2)
+        torch.testing.assert_close(torch.autograd.grad(result.sum(), down)[0], expected, rtol=1e-3, atol=1e-2)
+
     def test_weights_gradients_come_last_where_that_lowers_the_peak(self, device):
         def fn(u, v, *weights):
             x = (u @ v).sin().view(8, -1, 1024).mean(1)
