@@ -235,7 +235,9 @@ def backward_compiled_at_once() -> contextlib.AbstractContextManager[Any]:
 def min_cut_partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
     for node in filter(calls_user_kernel, joint.graph.nodes):
         node.meta[_EAGER_STORAGES] = eager_storages(node)
-    return partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
+    # Or each draw in a checkpoint would get a generator of its own on a GPU, and other numbers than in eager.
+    with cast(Any, torch._functorch.config).patch(graphsafe_rng_functionalization=False):
+        return partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 
 def calls_user_kernel(node: Node) -> bool:

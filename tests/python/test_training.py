@@ -202,6 +202,19 @@ class TestTraining:
             gradients.append(torch.autograd.grad(run(*arguments), arguments))
         torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
 
+    def test_a_checkpoint_draws_as_in_eager(self, device):
+        def block(x, w):
+            heads = (F.dropout(x, 0.3) @ w).view(2, 2, 16, 32)
+            return F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.2) * torch.rand_like(heads)
+
+        fn = lambda x, w: F.dropout(checkpoint(block, F.dropout(x), w / 8, use_reentrant=False)).square().sum()
+        arguments, outcomes = leaves(device, (64, 32), (32, 32)), []
+        for run in fn, compiled(fn, fullgraph=True):
+            torch.manual_seed(3)
+            steps = [torch.autograd.grad(run(*arguments), arguments) for _ in range(3)]
+            outcomes.append((steps, torch.rand(4, device=device)))
+        torch.testing.assert_close(*outcomes, rtol=1e-3, atol=1e-2)
+
     def test_an_activation_is_not_recomputed_from_what_the_caller_may_write_to(self, device):
         def fn(x, up, down):
             hidden = x @ up
