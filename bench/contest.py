@@ -235,12 +235,15 @@ class Contest:
                 else:
                     started[backend] = self._start()
             entries += [_Entry(name, backend, worker) for backend, worker in started.items()]
-        at_once = _EAGER_STEPS_AT_ONCE if any(map(workloads.trains, names)) else len(entries)
+        is_large = any(workloads.trains(name) and "_b1_" not in name for name in names)
+        at_once = _EAGER_STEPS_AT_ONCE if is_large else len(entries)
         self._ask(entries, "load", jobs=at_once, builds=True)
         # One at a time if they are timed, so that no backend's compilers slow another's.
         turns = [[e for e in entries if e.backend == backend] for backend in dict.fromkeys(e.backend for e in entries)]
         for turn in turns if self._settings.times_compiles else [entries]:
             self._ask(turn, "compile", jobs=self._settings.jobs, builds=True)
+        steps = [entry for entry in entries if workloads.trains(entry.name) and entry.backend != "aot_eager"]
+        self._ask(steps, "add_update", jobs=self._settings.jobs * (1 if is_large else 2), builds=True)
         for entry in entries:
             if entry.backend == backends.REDUCE_OVERHEAD or not self._settings.times_compiles:
                 entry.figures.pop("first_s", None)

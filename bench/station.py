@@ -98,9 +98,6 @@ class Station:
             _require_vector_code()
         error = self._check(result, backend)
         del result
-        if self._work and workloads.trains(name) and backend != "aot_eager":
-            call = Stepper(vars(self._work[0])["model"], call, backend)
-            call()
         for _ in range(4 if self._device == "cuda" else 1):
             error = max(error, self._check(call(), backend))
         self._calls[backend] = call
@@ -111,6 +108,14 @@ class Station:
         if self._work and not workloads.is_model(name):
             figures["least_bytes"] = sum(tensor.nbytes for tensor in (*self._work[1], *self._want))
         return figures
+
+    def add_update(self, name: str, backend: str) -> Figures:
+        """Makes a whole step of a compiled loss and its backward."""
+        assert self._work
+        call = self._calls[backend] = Stepper(vars(self._work[0])["model"], self._calls[backend], backend)
+        for _ in range(5 if self._device == "cuda" else 2):
+            self._check(call(), backend)
+        return self.rest(name, backend)
 
     def calibrate(self, _name: str, backend: str) -> Figures:
         self._want = []  # every backend has been checked, and it must not count as memory in use
