@@ -1,6 +1,8 @@
 """The entry point that torch.compile calls."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +19,8 @@ from flyback._unused_draws import unused_draws_kept
 from flyback._upsampling import upsampling_kept_whole
 from flyback._warm_start import compile_or_load
 
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+
 
 def backend(
     gm: GraphModule, example_inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
@@ -28,7 +32,19 @@ def backend(
             parsed.triton.warm_up()  # only here, since a graph from the cache is likely to find its kernels there too
         return backend_around(compiler)(gm, example_inputs)
 
-    return compile_or_load(gm, example_inputs, parsed, trace)
+    with _few_collections():
+        return compile_or_load(gm, example_inputs, parsed, trace)
+
+
+@contextlib.contextmanager
+def _few_collections() -> Iterator[None]:
+    """Tracing makes many objects that live on, which Python's collector would walk again and again."""
+    young, *older = gc.get_threshold()
+    gc.set_threshold(young and max(young, _OBJECTS_BETWEEN_COLLECTIONS), *older)  # 0 turns it off
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
 
 
 def backend_around(compiler: _torch.Compiler, for_gpu: bool = False) -> _torch.Compiler:

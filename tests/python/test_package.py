@@ -1,5 +1,6 @@
 """Importing, options and the command line."""
 
+import gc
 import importlib.metadata
 import pkgutil
 import sys
@@ -157,6 +158,19 @@ def test_a_plain_inference_call_runs_no_python_below_dynamo():
     assert files_run_by(lambda x: x + 1, torch.ones(3)) == []
     assert files_run_by(lambda x: x.add_(1) * 2, torch.ones(3)) == []
     assert files_run_by(lambda x: x[1:], torch.ones(3)) != []  # PyTorch makes the view
+
+
+@pytest.mark.parametrize("young", [0, 300])
+def test_a_compile_leaves_the_garbage_collector_as_it_was(young):
+    usual = gc.get_threshold()
+    gc.set_threshold(young)
+    try:
+        torch.compile(lambda x: x + 1, backend="flyback")(torch.ones(3))
+        with pytest.raises(RuntimeError, match="PyTorch would have to run"):
+            torch.compile(torch.linalg.inv, backend="flyback", options={"fallback": "error"})(torch.eye(3))
+        assert gc.get_threshold() == (young, *usual[1:])
+    finally:
+        gc.set_threshold(*usual)
 
 
 def test_such_a_call_may_write_to_a_tensor_from_inference_mode():
