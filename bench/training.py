@@ -78,6 +78,7 @@ def details(rows: Rows) -> str:
             | {"vs inductor": tables.show(results.speedup(row), "{:.2f}x")}
             | {f"{side} MiB": tables.show(figure(row, side, "peak_bytes"), "{:.0f}", 2**-20) for side in peers}
             | {f"{side} own s": tables.show(results.compile_seconds(row, side), "{:.1f}") for side in peers}
+            | {"own share": tables.show(results.compile_share(row)), "jobs": str(row["jobs"])}
             | {"AdamW ms": tables.show(figure(row, "flyback", "update_us"), scale=1e-3)}
             | {"vs fused": tables.show(_over_fused(row), "{:.2f}x")}
             for name, row in rows.items()

@@ -13,6 +13,7 @@ from flyback import _torch
 
 _FEWEST_BYTES = 4 << 20
 _MOST_OPS = 24
+_FURTHEST_MOVE = 48  # nodes
 _MOST_INPUTS = 2  # of the result's size, as a gate has
 
 
@@ -68,10 +69,27 @@ def _recipe(result: Node, taken: set[str], private: set[Node]) -> list[Node] | N
     return list(steps) if is_worthwhile else None
 
 
+def _use_after(gradient: set[Node], result: Node) -> None:
+    """Moves what needs the result below the nodes of the function's gradient, so that one kernel can make both."""
+    nodes = list(result.graph.nodes)
+    first = min(map(nodes.index, result.users))
+    last = max(map(nodes.index, gradient), default=0)
+    needy = [result]
+    for node in nodes[first : last + 1] if last - first <= _FURTHEST_MOVE else []:
+        if any(source in needy for source in node.all_input_nodes):
+            if node in gradient or node.is_impure() or getattr(node.target, "namespace", None) != "aten":
+                return
+            needy.append(node)
+    for node in reversed(needy[1:]):
+        nodes[last].append(node)
+
+
 def _follow(recipe: list[Node], known: dict[str, Node]) -> None:
     """A step that the backward already takes is shared, and moves up if it came later."""
     given = known.pop(recipe[-1].name)
     graph = given.graph
+    read = {source.name for step in recipe for source in step.all_input_nodes} & known.keys()
+    _use_after({user for name in read for user in known[name].users}, given)
     places = {node: place for place, node in enumerate(graph.nodes)}
     first_user = min(given.users, key=places.__getitem__)
     for step in recipe:

@@ -194,6 +194,13 @@ class TestTraining:
             compiled(fn, dynamic=dynamic)(*arguments)
         assert sum(saved.values()) == pytest.approx(1200 * wide * 4, rel=0.1)
 
+    def test_an_activation_and_its_gradient_come_from_one_kernel(self, device):
+        fn = lambda x, gate, up, down: F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+        arguments = leaves(device, (1200, 8), (1024, 8), (1024, 8), (8, 1024))
+        assert_compiles(fn, *arguments, grad=True)
+        kernels = flyback.explain(fn, *arguments).backward.kernels
+        assert sum(kernel.bytes_moved > 4 << 20 for kernel in kernels) == 1
+
     def test_an_activation_beside_a_checkpoint_that_draws(self, device):
         fn = lambda x, up, down: checkpoint(F.dropout, F.gelu(x @ up) @ down, use_reentrant=False).square().mean()
         arguments, gradients = leaves(device, (1200, 8), (8, 1024), (1024, 8)), []
