@@ -120,8 +120,8 @@ def _keeps_layout(op: Any) -> bool:
     return torch.Tag.pointwise in op.tags or any(word in op.name() for word in words)
 
 
-def _outputs(forward: GraphModule) -> list[Any]:
-    return list(forward.graph.output_node().args[0])  # type: ignore[arg-type]
+def _outputs(graph: torch.fx.Graph) -> list[Any]:
+    return list(graph.output_node().args[0])  # type: ignore[arg-type]
 
 
 def _storage(node: Any) -> int | None:
@@ -133,12 +133,14 @@ def _overwritten(forward: GraphModule, users_outputs: int) -> list[Node]:
     """The partitioner may save an input to recompute from, although the forward pass goes on to write to it."""
     writes = forward.graph.find_nodes(op="call_function", target=aten.copy_.default)
     written = {_storage(write.args[0]) for write in writes} - {None}
-    return [node for node in _outputs(forward)[users_outputs:] if _storage(node) in written and node not in writes]
+    return [
+        node for node in _outputs(forward.graph)[users_outputs:] if _storage(node) in written and node not in writes
+    ]
 
 
 def _with_memory_of_their_own(forward: GraphModule, users_outputs: int) -> list[Node]:
     """Of the saved tensors."""
-    outputs = _outputs(forward)
+    outputs = _outputs(forward.graph)
     holders = [*forward.graph.find_nodes(op="placeholder"), *forward.graph.find_nodes(op="get_attr"), *outputs]
     counts = Counter(map(_storage, holders))
     return [node for node in outputs[users_outputs:] if _storage(node) is not None and counts[_storage(node)] == 1]
@@ -180,7 +182,7 @@ def _keep_as(form: _Form, saved: Node, taken: Node, users_outputs: int) -> None:
     with saved.graph.inserting_before(_first_work(saved.graph) if saved.op == "placeholder" else saved.next):
         kept = saved.graph.call_function(op, (saved,), there)
     kept.meta = {"val": op(traced, **there), "stack_trace": saved.meta.get("stack_trace")}
-    outputs: Any = saved.graph.output_node().args[0]
+    outputs = _outputs(saved.graph)
     others = [kept if node is saved else node for node in outputs[users_outputs:]]
     saved.graph.output_node().args = ((*outputs[:users_outputs], *others),)
 

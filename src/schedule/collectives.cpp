@@ -12,9 +12,6 @@ bool waits(const Task& task) { return as_call(task) != nullptr && is_wait(as_cal
 
 bool communicates(const Task& task) { return as_call(task) != nullptr && is_collective(as_call(task)->op); }
 
-// Nothing moves past one, since it may do anything.
-bool is_fallback(const Task& task) { return as_call(task) != nullptr && !as_call(task)->is_library; }
-
 }  // namespace
 
 void overlap_collectives(Program& program) {

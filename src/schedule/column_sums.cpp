@@ -133,10 +133,8 @@ class Folder {
   }
 
   [[nodiscard]] bool can_pass_all(Task& moved, int begin, int end) {
-    return std::all_of(tasks_.begin() + begin, tasks_.begin() + end, [&](Task& other) {
-      const auto* call = std::get_if<HostCall>(&other.work);
-      return (call == nullptr || call->is_library) && are_independent(program_, moved, other);
-    });
+    return std::all_of(tasks_.begin() + begin, tasks_.begin() + end,
+                       [&](Task& other) { return !is_fallback(other) && are_independent(program_, moved, other); });
   }
 
   // Moves one of the two, so that the sum comes straight after the host. Returns the host's place, or -1.

@@ -90,12 +90,6 @@ bool conflict(const BufferUse& a, const BufferUse& b) {
   return overlap(a.writes, b.reads) || overlap(a.writes, b.writes) || overlap(a.reads, b.writes);
 }
 
-// A fallback may define a size, or change a tensor that it keeps.
-bool is_fence(const Task& task) {
-  const auto* call = std::get_if<HostCall>(&task.work);
-  return call != nullptr && !call->is_library;
-}
-
 class ProductFuser {
  public:
   ProductFuser(Program& program, const ProductRules& rules)
@@ -182,7 +176,7 @@ class ProductFuser {
   [[nodiscard]] int first_reader(int product) const {
     const BufferUse& own = uses_[product];
     for (int t = product + 1; t < std::min<int>(product + kFurthestMove, std::ssize(uses_)); ++t) {
-      if (is_fence(tasks_[t]) || overlap(uses_[t].writes, own.reads) || overlap(uses_[t].writes, own.writes)) break;
+      if (is_fallback(tasks_[t]) || overlap(uses_[t].writes, own.reads) || overlap(uses_[t].writes, own.writes)) break;
       if (overlap(uses_[t].reads, own.writes)) return t;
     }
     return -1;
@@ -269,7 +263,7 @@ class ProductFuser {
     std::vector<Task> parts{std::move(*own)};
     std::vector<int> moved;
     const int end = may_share(parts[0].products[0]) ? std::min<int>(first + kFurthestMove, std::ssize(tasks_)) : first;
-    for (int t = first + 1; t < end && parts.size() < kMostParts && !is_fence(tasks_[t]); ++t) {
+    for (int t = first + 1; t < end && parts.size() < kMostParts && !is_fallback(tasks_[t]); ++t) {
       const auto holds_it_back = [&](const BufferUse& use) { return conflict(use, uses_[t]); };
       if (!overlap(uses_[t].reads, uses_[first].reads)) continue;
       std::optional<Task> part = as_part(t);

@@ -47,8 +47,7 @@ class Fuser {
       link(t);
       // A fallback may define a size, or assert a fact, that later kernels rely on.
       if (barrier >= 0) nodes_[t].before.push_back(barrier);
-      const auto* call = std::get_if<HostCall>(&program_.tasks[t].work);
-      if (call != nullptr && !call->is_library) barrier = t;
+      if (is_fallback(program_.tasks[t])) barrier = t;
       for (int grown = t; grown >= 0 && can_join(grown);) grown = join_one(grown);
     }
     std::vector<Task> kept;

@@ -63,11 +63,11 @@ void choose(const Program& program, std::vector<Unit>& units) {
   std::vector<bool> is_read(writers.size());
   std::vector<bool> is_written(writers.size());
   for (auto unit = units.rbegin(); unit != units.rend(); ++unit) {
-    const auto* call = std::get_if<HostCall>(&program.tasks[unit->begin].work);
-    if (call != nullptr && (!call->is_library || is_collective(call->op))) return;  // it may change any tensor
+    const Task& task = program.tasks[unit->begin];
+    if (is_fallback(task)) return;
     double allocated = 0;
     double held = 0;
-    bool can_move = call == nullptr;
+    bool can_move = !std::holds_alternative<HostCall>(task.work);
     for (const int id : unit->use.writes) {
       can_move &= writers[id] == 1 && !is_read[id];
       allocated += bytes_to_free(program.buffers[id]);

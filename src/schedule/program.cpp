@@ -68,6 +68,11 @@ bool are_independent(const Program& program, Task& first, Task& second) {
   return !meet(a.writes, b.reads) && !meet(a.reads, b.writes) && !meet(a.writes, b.writes);
 }
 
+bool is_fallback(const Task& task) {
+  const auto* call = std::get_if<HostCall>(&task.work);
+  return call != nullptr && !call->is_library;
+}
+
 bool is_bare_product(const Task& task) { return task.kernel()->writes.back().buffer == task.products[0].out.buffer; }
 
 bool multiplies(const Task& task, int buffer) {

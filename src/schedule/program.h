@@ -79,6 +79,9 @@ BufferUse buffers_used(const Program& program, Task& task);
 // Whether, as far as their buffers go, the two may run in either order.
 bool are_independent(const Program& program, Task& first, Task& second);
 
+// Whether PyTorch runs it. Such a task may define a size, or change any tensor. A collective is one.
+bool is_fallback(const Task& task);
+
 // Whether the buffer is an operand of one of the task's `products`.
 bool multiplies(const Task& task, int buffer);
 

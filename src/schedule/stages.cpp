@@ -205,13 +205,12 @@ class Stager {
     Task task{{}, {node.origin}, std::nullopt, {}};
     std::visit([&](const auto& call) { task.work = call; }, *node.call);
     const auto* host = std::get_if<HostCall>(&task.work);
-    const bool is_fallback = host != nullptr && !host->is_library;
     Source source = host == nullptr ? Source::Allocated : Source::FreshResult;
-    if (is_fallback && !node.is_fresh) source = Source::SharedResult;
+    if (is_fallback(task) && !node.is_fresh) source = Source::SharedResult;
     for_each_buffer(task, [&](int& buffer, bool is_result) {
       if (is_result) add_result(buffer, source);
       buffer = buffer_of(buffer);
-      if (!is_result && is_fallback) escape(buffer);
+      if (!is_result && is_fallback(task)) escape(buffer);
     });
     if (host != nullptr && is_collective(host->op)) note_collective(task);
     program_.tasks.push_back(std::move(task));
